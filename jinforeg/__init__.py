@@ -1,0 +1,1 @@
+"""Learning when labels are few or ambiguous."""

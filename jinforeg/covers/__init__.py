@@ -1,0 +1,1 @@
+"""Covers: which points each region holds, built once on the host."""

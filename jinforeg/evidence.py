@@ -1,0 +1,91 @@
+"""Labels, candidate sets, priors and votes as one `(n, K)` matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jinforeg.checks import is_traced, refuse_rows
+
+UNLABELLED = -1
+
+
+def as_evidence(y: Any, n_classes: int | None = None, *, n_rows: int | None = None) -> Any:
+    """The evidence matrix of `y`: labelled rows sum to one, unlabelled rows are zero.
+
+    `y` is a vector of class indices with -1 for unlabelled, or a non-negative `(n, K)` matrix
+    whose rows are labels, candidate sets, priors or votes. A row of equal entries is unlabelled.
+    Known values are checked and give a NumPy array. Traced values give a JAX array, in which a
+    row that would have been refused is NaN.
+
+    >>> as_evidence([1, -1, 0]).tolist()
+    [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
+    """
+    traced = is_traced(y)
+    xp: Any = jnp if traced else np
+    y = xp.asarray(y.toarray() if scipy.sparse.issparse(y) else y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    _check_shape(y, n_classes, n_rows)
+    if y.ndim == 1:
+        y = _one_hot_traced(y, n_classes) if traced else _one_hot(y, n_classes)
+    y = y.astype(xp.result_type(y.dtype, float))
+
+    invalid = ~(xp.isfinite(y) & (y >= 0)).all(axis=1)
+    if not traced:
+        refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
+    informative = (y != y[:, :1]).any(axis=1, keepdims=True)
+    total = xp.where(informative, y.sum(axis=1, keepdims=True), 1)
+    return xp.where(invalid[:, None], xp.nan, xp.where(informative, y / total, 0))
+
+
+def has_evidence(evidence: Any) -> Any:
+    """Which rows of an evidence matrix say anything about their class."""
+    return (evidence > 0).any(axis=-1)
+
+
+def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
+    if not (jnp.issubdtype(y.dtype, jnp.number) or y.dtype == bool):
+        raise ValueError(
+            f"y must hold class indices or an evidence matrix, not {y.dtype} values. "
+            "The estimators take class names and lists of sets."
+        )
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y must be a label vector or an (n, K) matrix, not shape {y.shape}.")
+    if n_rows is not None and len(y) != n_rows:
+        if y.ndim == 2 and y.shape[1] == n_rows:
+            raise ValueError(f"y has shape {y.shape} for {n_rows} rows: it looks transposed.")
+        raise ValueError(f"Lengths differ: y has {len(y)} rows, but the data has {n_rows}.")
+    if y.ndim == 2 and n_classes not in (None, y.shape[1]):
+        raise ValueError(f"n_classes is {n_classes}, but the evidence has {y.shape[1]} columns.")
+
+
+def _one_hot(y: np.ndarray, n_classes: int | None) -> np.ndarray:
+    y = np.where(np.isnan(y), UNLABELLED, y.astype(float))
+    refuse_rows(
+        (y < UNLABELLED) | (y != np.round(y)) | np.isinf(y),
+        "The label is not a class index",
+        "Use 0, 1, 2, ... and -1 for unlabelled.",
+    )
+    if n_classes is None:
+        found = np.unique(y[y >= 0])
+        if found.size == 0:
+            raise ValueError("y has no labels: every row is marked as unlabelled.")
+        if found.size == 1:
+            raise ValueError(
+                f"y has only one class ({found[0]:.0f}), since -1 means unlabelled. Number the "
+                "classes from 0, or pass n_classes if the others have no label."
+            )
+        n_classes = int(found[-1]) + 1
+    refuse_rows(y >= n_classes, f"The label is not below n_classes={n_classes}")
+    return y[:, None] == np.arange(n_classes)
+
+
+def _one_hot_traced(y: jax.Array, n_classes: int | None) -> jax.Array:
+    if n_classes is None:
+        raise ValueError("A traced label vector needs a static n_classes.")
+    one_hot = y[:, None] == jnp.arange(n_classes)[None, :]
+    valid = one_hot.any(axis=1) | (y == UNLABELLED) | jnp.isnan(y)
+    return jnp.where(valid[:, None], one_hot, jnp.nan)

@@ -1,0 +1,1 @@
+"""Conditional models of the label given the features."""

@@ -1,0 +1,1 @@
+"""Sweeps, held-out selection and calibration."""
