@@ -1,0 +1,203 @@
+"""Turn a membership matrix on the host into a `Cover` on the device."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
+
+from jinforeg.covers.cover import Cover, RowMap, with_weights
+from jinforeg.covers.features import (
+    Features,
+    blocks,
+    inverse_permutation,
+    middle,
+    row_entries,
+    squared_norms,
+    squared_scale,
+)
+from jinforeg.covers.geometry import Geometry
+from jinforeg.covers.sparse import pack_rows
+from jinforeg.padding import pad_rows, padded_size
+
+# A cover this large takes about 6 GB to build.
+MAX_MEMBERSHIPS = 60_000_000
+# V_Q is at least this times the data's squared scale: float32 resolves nothing smaller.
+RELATIVE_VARIANCE_FLOOR = 1e-12
+
+
+class Placement(NamedTuple):
+    """Where the points lie. Each region's first member is its centre."""
+
+    features: Features
+    squared_distance: np.ndarray  # from the centre, per membership
+    edges: dict[str, Any]  # the fields of `Geometry` that say where regions end
+
+
+def float_type() -> np.dtype:
+    """JAX's default float: float32, or float64 while x64 is enabled."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def check_size(memberships: float, remedy: str) -> None:
+    """Refuse a cover that would exhaust memory."""
+    if memberships > MAX_MEMBERSHIPS:
+        raise ValueError(
+            f"This cover would have about {memberships:,.0f} memberships; "
+            f"the limit is {MAX_MEMBERSHIPS:,}. {remedy}"
+        )
+
+
+def assemble(
+    membership: scipy.sparse.csr_array,
+    row_mass: np.ndarray,
+    *,
+    variance: np.ndarray | Placement,
+    row_point: np.ndarray | None = None,
+    given_region: np.ndarray | None = None,
+) -> Cover:
+    """The cover of a `(regions, points)` matrix, keeping the order of each region's members.
+
+    `variance` is `V_Q` itself or the placement that it follows from. `row_point` and
+    `given_region` map the caller's rows and regions to the matrix, by default one to one.
+    """
+    dtype = float_type()
+    n_regions, n_points = membership.shape
+    row_point = np.arange(n_points) if row_point is None else row_point
+    mass = np.bincount(row_point, row_mass, n_points)
+    placement = None
+    if isinstance(variance, Placement):
+        placement, variance = variance, _variance(membership, mass, variance)
+    _check_range(variance, dtype)
+    share = np.divide(
+        row_mass,
+        mass[row_point],
+        out=1 / np.bincount(row_point)[row_point],
+        where=mass[row_point] > 0,
+    )
+    mass = np.where(mass < np.finfo(dtype).tiny ** 0.75, 0, mass)  # Its products would underflow.
+
+    region_order, point_order = _gather_order(membership)
+    point_place = inverse_permutation(point_order)
+    region_size, point_size = padded_size(n_regions), padded_size(n_points)
+    entries = _with_data(membership, np.arange(membership.nnz, dtype=np.int32))[region_order]
+    columns = point_place[entries.indices]
+    members, slot = pack_rows(entries.indptr, columns, region_size)
+    by_point = scipy.sparse.csr_array((slot, columns, entries.indptr), membership.shape).tocsc()
+    holders, holder_place = pack_rows(by_point.indptr, by_point.indices, point_size)
+    holder_slot = np.full(holders.index.shape, members.index.size, np.int32)
+    holder_slot.ravel()[holder_place] = by_point.data
+
+    def slotted(values: np.ndarray, dtype: Any = dtype, empty: int = 0) -> np.ndarray:
+        packed = np.full(members.index.shape, empty, dtype)
+        packed.ravel()[slot] = values[entries.data]
+        return packed
+
+    geometry = None
+    if placement is not None:
+        X = placement.features
+        rank = np.arange(membership.nnz, dtype=np.int32)
+        rank -= np.repeat(membership.indptr[:-1], np.diff(membership.indptr))
+        fields: dict[str, Any] = {
+            "features": None
+            if scipy.sparse.issparse(X)
+            else pad_rows((X - middle(X)).astype(dtype)[point_order], point_size),
+            "variance_floor": dtype.type(RELATIVE_VARIANCE_FLOOR * squared_scale(X)),
+        }
+        if placement.edges:
+            fields["squared_distance"] = slotted(placement.squared_distance)
+            fields["rank"] = slotted(rank, np.int32, -1)
+        geometry = Geometry(**fields, **placement.edges)
+
+    component = np.arange(point_size, dtype=np.int32)
+    component[:n_points] = _components(membership, mass)[point_order]
+    parts: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Cover))
+    parts.update(
+        members=members,
+        holders=holders,
+        holder_slot=holder_slot,
+        membership=slotted(membership.data),
+        mass=pad_rows(mass[point_order].astype(dtype), point_size),
+    )
+    cover = with_weights(Cover(**parts))
+
+    region_place = inverse_permutation(region_order)
+    given = region_place if given_region is None else region_place[given_region]
+    rest: dict[str, Any] = {
+        "rows": RowMap(*jax.device_put((point_place[row_point], share.astype(dtype), given))),
+        "variance": pad_rows(variance[region_order].astype(dtype), region_size, 1),
+        "component": component,
+        "geometry": geometry,
+    }
+    return dataclasses.replace(cover, **jax.device_put(rest))
+
+
+def membership_matrix(cover: Cover) -> scipy.sparse.csr_array:
+    """The `(regions, points)` memberships of a cover, in its inner order and padded sizes."""
+    members, values = jax.device_get((cover.members, cover.membership))
+    line_row = np.concatenate([np.arange(members.n_rows), members.overflow_row])
+    position, line = np.nonzero(values)
+    where = line_row[line], members.index[position, line]
+    shape = members.n_rows, len(cover.mass)
+    return scipy.sparse.csr_array((values[position, line].astype(float), where), shape)
+
+
+def _with_data(matrix: scipy.sparse.csr_array, data: np.ndarray) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _variance(membership: scipy.sparse.csr_array, mass: np.ndarray, at: Placement) -> np.ndarray:
+    """`V_Q` as the mean squared distance from the centre, less that of the region's mean."""
+    held = membership.data * mass[membership.indices]
+    total = np.repeat(membership @ mass, np.diff(membership.indptr))
+    weight = _with_data(membership, np.divide(held, total, out=held, where=total > 0))
+    variance = np.add.reduceat(weight.data * at.squared_distance, weight.indptr[:-1])
+    centres = membership.indices[membership.indptr[:-1]]
+    for regions in blocks(len(variance), row_entries(at.features) / 8):
+        variance[regions] -= squared_norms(
+            weight[regions] @ at.features - at.features[centres[regions]]
+        )
+    return np.maximum(variance, RELATIVE_VARIANCE_FLOOR * squared_scale(at.features))
+
+
+def _check_range(variance: np.ndarray, dtype: np.dtype) -> None:
+    limits = np.finfo(dtype)
+    if variance.min() < limits.tiny or variance.max() > limits.max:
+        raise ValueError(
+            f"Region variances run from {variance.min():.1e} to {variance.max():.1e}, "
+            f"beyond {dtype}. Rescale the features."
+        )
+
+
+def _is_centred(membership: scipy.sparse.csr_array) -> bool:
+    """Whether region `i` starts with point `i`, for every point."""
+    n_regions, n_points = membership.shape
+    if n_regions != n_points or not np.diff(membership.indptr).all():
+        return False
+    return bool((membership.indices[membership.indptr[:-1]] == np.arange(n_points)).all())
+
+
+def _gather_order(membership: scipy.sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """Orders of regions and points in which neighbours are near in memory."""
+    pattern = _with_data(membership, np.ones(membership.nnz, bool))
+    if _is_centred(membership):
+        order = reverse_cuthill_mckee(pattern + pattern.T, symmetric_mode=True)
+        return order, order
+    n_regions = membership.shape[0]
+    both = scipy.sparse.block_array([[None, pattern], [pattern.T, None]], format="csr")
+    order = reverse_cuthill_mckee(both, symmetric_mode=True)
+    return order[order < n_regions], order[order >= n_regions] - n_regions
+
+
+def _components(membership: scipy.sparse.csr_array, mass: np.ndarray) -> np.ndarray:
+    """A label below the number of points for each group that regions connect."""
+    n_regions, n_points = membership.shape
+    linked = (membership.data > 0) & (mass > 0)[membership.indices]
+    # Points come first, so that theirs are the first labels.
+    start = np.concatenate([np.zeros(n_points, membership.indptr.dtype), membership.indptr])
+    size = n_regions + n_points
+    graph = scipy.sparse.csr_array((linked, membership.indices.copy(), start), (size, size))
+    graph.eliminate_zeros()
+    return connected_components(graph, directed=False)[1][:n_points]

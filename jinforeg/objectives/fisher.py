@@ -1,0 +1,38 @@
+"""The limit of small regions: average Fisher information (eq. 2 and 6)."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jinforeg.objectives.information import floored
+
+
+def fisher_information(
+    conditional: Callable[[jax.Array], jax.Array],
+    X: ArrayLike,
+    weights: ArrayLike | None = None,
+) -> jax.Array:
+    """The weighted mean over rows of `sum_y p(y|x) |grad_x log p(y|x)|^2` (eq. 6).
+
+    `conditional` maps one row of `X` to `K` probabilities.
+
+    >>> logistic = lambda x: jax.nn.softmax(jnp.array([0.0, 2 * x[0]]))
+    >>> float(fisher_information(logistic, jnp.zeros((1, 1))))
+    1.0
+    """
+    X = jnp.asarray(X)
+    X = X.astype(jnp.result_type(X, float))
+    if weights is not None and jnp.shape(weights) != X.shape[:1]:
+        raise ValueError(f"Lengths differ: weights has shape {jnp.shape(weights)}, X {X.shape}.")
+    output = jax.eval_shape(conditional, X[0])
+    if output.ndim != 1:
+        raise ValueError(f"conditional must map one row to K probabilities, not {output.shape}.")
+    jacobian = jax.jacfwd if X[0].size <= output.size else jax.jacrev
+
+    def at(x: jax.Array) -> jax.Array:
+        slopes, p = jacobian(lambda x: (conditional(x),) * 2, has_aux=True)(x)
+        return ((slopes.reshape(len(p), -1) ** 2).sum(axis=1) / floored(p)).sum()
+
+    return jnp.average(jax.vmap(at)(X), weights=None if weights is None else jnp.asarray(weights))
