@@ -1,5 +1,9 @@
 """Progress bars for long eager calls."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 from tqdm.auto import tqdm
 
 # Calls shorter than this show nothing.
@@ -9,3 +13,26 @@ QUIET_SECONDS = 2.0
 def progress_bar(total: int | None, description: str) -> tqdm:
     """A bar that appears only on a terminal or in a notebook, once the call has proved slow."""
     return tqdm(total=total, desc=description, delay=QUIET_SECONDS, disable=None, leave=False)
+
+
+@contextlib.contextmanager
+def elapsed_time(description: str) -> Iterator[None]:
+    """A running clock for one compiled call, which cannot report from inside its loops."""
+    with progress_bar(None, description) as bar:
+        if bar.disable:
+            yield
+            return
+        bar.bar_format = "{desc}: {elapsed}"
+        finished = threading.Event()
+
+        def tick() -> None:
+            while not finished.wait(0.5):
+                bar.update()
+
+        clock = threading.Thread(target=tick, daemon=True)
+        clock.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            clock.join()

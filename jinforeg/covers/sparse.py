@@ -67,7 +67,7 @@ class PackedRows:
             index, value = slot
             return total + _scaled(value, term(take(per_column, index), own)), None
 
-        like = jax.eval_shape(term, own, own)
+        like = jax.eval_shape(lambda: term(take(per_column, self.index[0]), own))
         zero = jnp.zeros(like.shape, jnp.result_type(like.dtype, values.dtype))
         # Recomputing in reverse mode keeps memory at one slot's terms.
         return self.row_sums(lax.scan(jax.checkpoint(add), zero, (self.index, values))[0])

@@ -1,0 +1,70 @@
+"""A coarse solve over patches of points, which removes the slow modes of long, thin covers."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import lax
+
+from jinforeg.covers.cover import Cover
+from jinforeg.covers.sparse import take
+
+# A region's variance is about this times its mean squared difference from one member.
+STAR_FACTOR = 0.6
+
+
+def patch_count(n_points: int) -> int:
+    """As many patches as keep their dense inverse cheaper than a few sparse products."""
+    return int(min(max(n_points // 16, 32), max(2 * n_points**0.5, 256), 1024))
+
+
+def find_patches(cover: Cover, movable: jax.Array) -> jax.Array:
+    """Grow patches from evenly spaced seeds. Other points get the index after the last patch."""
+    n_points = len(movable)
+    count = patch_count(n_points)
+    place = jnp.cumsum(movable, dtype=jnp.int32) - 1
+    spacing = jnp.maximum(-(-(place[-1] + 1) // count), 1)
+    seeds = jnp.where(movable & (place % spacing == 0), place // spacing, count)
+
+    def grow(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        patch = state[0]
+        grown = jnp.where(movable & (patch == count), cover.least_nearby(patch), patch)
+        return grown, (grown != patch).any()
+
+    return lax.while_loop(lambda state: state[1], grow, (seeds, jnp.array(True)))[0]
+
+
+class CoarseSolve(NamedTuple):
+    """The inverse of the cover's Laplacian on functions that are constant on each patch."""
+
+    patch: jax.Array
+    inverse: jax.Array  # with a last row and column of zeros, for points in no patch
+
+    def __call__(self, residual: jax.Array) -> jax.Array:
+        sums = jax.ops.segment_sum(residual, self.patch, len(self.inverse), mode="promise_in_bounds")
+        return take(jnp.matmul(self.inverse, sums, precision=lax.Precision.HIGHEST), self.patch)
+
+
+def coarse_solve(
+    cover: Cover, coefficient: jax.Array, patch: jax.Array, anchoring: jax.Array
+) -> CoarseSolve:
+    """Factor the patches' Laplacian, with `anchoring` added on each point's diagonal."""
+    count, members = patch_count(len(patch)), cover.members
+    member_patch = take(patch, members.index)
+    heaviest = cover.weight[:, : members.n_rows].argmax(axis=0)
+    hub = jnp.take_along_axis(member_patch[:, : members.n_rows], heaviest[None, :], axis=0)[0]
+    pair = members.per_line(hub)[None, :] * (count + 1) + member_patch
+    strength = STAR_FACTOR * members.per_line(coefficient)[None, :] * cover.weight
+    links = jax.ops.segment_sum(strength.ravel(), pair.ravel(), (count + 1) ** 2)
+    links = links.reshape(count + 1, count + 1)
+    identity = jnp.eye(count + 1, dtype=links.dtype)
+    links = (links + links.T) * (1 - identity)
+
+    diagonal = links.sum(axis=1) + jax.ops.segment_sum(anchoring, patch, count + 1)
+    used = (diagonal > 0) & (jnp.arange(count + 1) < count)
+    scale = jnp.where(used, lax.rsqrt(diagonal), 0)
+    scale = scale[:, None] * scale[None, :]
+    # The margin keeps the factorisation positive definite under rounding.
+    factor = jnp.linalg.cholesky((1 + 16 * jnp.finfo(links.dtype).eps) * identity - scale * links)
+    return CoarseSolve(patch, scale * jax.scipy.linalg.cho_solve((factor, True), identity))

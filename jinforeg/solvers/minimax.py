@@ -1,0 +1,97 @@
+"""The minimax criterion (eq. 3), by reweighting the regions of an average problem.
+
+With `f = (M/V) I`, the minimiser of `max f` is not unique in slack regions. The tie is broken by
+minimising `(1 - TIE_BREAK) max f + TIE_BREAK pi.f`, where `pi.f` is the average criterion scaled
+to a mean. The dual variables are region weights `w >= TIE_BREAK pi` that sum to one.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinforeg.covers.cover import Cover
+from jinforeg.solvers.constraints import LabelTerms
+from jinforeg.solvers.newton import Optimum, Step, first_step, newton_step, rounding_noise
+from jinforeg.solvers.problem import Problem
+
+# The maximum exceeds its optimum by at most this fraction.
+TIE_BREAK = 3e-4
+# f varies as 1/w^2 along a chain, so this exponent is Newton's there; larger ones diverge.
+EXPONENT = 0.5
+# Weights wait while p is this far, relative to the objective, from its optimum under them.
+MAX_LAG = 0.1
+
+
+class _State(NamedTuple):
+    step: Step
+    weights: jax.Array  # those that `step` was taken with
+    plain: jax.Array  # the last update before momentum
+    streak: jax.Array  # updates since momentum was restarted
+    dual: jax.Array
+    n_iter: jax.Array
+
+
+def minimise_maximum(
+    cover: Cover, labels: LabelTerms, coefficient: jax.Array, tol: jax.Array, max_iter: jax.Array
+) -> Optimum:
+    """Minimise `max(coefficient * I)`, plus the likelihood term if there is one."""
+    prior = tie_break_weights(cover)
+    floor = TIE_BREAK * prior
+    eps = jnp.finfo(prior.dtype).eps
+
+    def weighted(weights: jax.Array) -> Problem:
+        return Problem.weighted(cover, labels, weights * coefficient)
+
+    def normalised(weights: jax.Array) -> jax.Array:
+        def rescale(_: int, scale: jax.Array) -> jax.Array:
+            above = scale * weights > floor
+            return (1 - floor.sum(where=~above)) / weights.sum(where=above)
+
+        return jnp.maximum(floor, weights * lax.fori_loop(0, 3, rescale, 1 / weights.sum()))
+
+    average = weighted(prior)
+    start, patch = first_step(average)
+    noise = rounding_noise(average)
+
+    def converged(state: _State) -> jax.Array:
+        step = state.step
+        # Rounding p moves each I by about eps sqrt(I), which no weights can even out.
+        resolved = jnp.maximum(step.information - 8 * eps * (jnp.sqrt(step.information) + eps), 0)
+        f = coefficient * step.information
+        primal = (1 - TIE_BREAK) * (coefficient * resolved).max() + (floor * f).sum()
+        excess = jnp.maximum(primal - (state.weights * f).sum(), 0)
+        return excess + step.decrement <= tol * step.value + noise
+
+    def unfinished(state: _State) -> jax.Array:
+        return ~converged(state) & (state.n_iter < max_iter) & jnp.isfinite(state.step.value)
+
+    def advance(state: _State) -> _State:
+        step = state.step
+        f = coefficient * step.information
+        plain = normalised(state.weights * (f / f.max()) ** EXPONENT)
+        streak = jnp.where(step.value >= state.dual * (1 - 8 * eps), state.streak + 1, 0)
+        momentum = (streak / (streak + 3)).astype(prior.dtype)
+        weights = normalised(plain * jnp.where(prior > 0, plain / state.plain, 1) ** momentum)
+
+        ready = (step.decrement <= MAX_LAG * step.value) & (f.max() > 0)
+        weights, plain = (jnp.where(ready, new, state.weights) for new in (weights, plain))
+        problem = weighted(weights)
+        value = (weights * f).sum() + problem.loss(step.p)
+        following = newton_step(problem, step.p, value, patch)
+        return _State(following, weights, plain, streak * ready, step.value, state.n_iter + 1)
+
+    zero = jnp.int32(0)
+    last = lax.while_loop(unfinished, advance, _State(start, prior, prior, zero, start.value, zero))
+    # For any weights, the least weighted mean of f is a lower bound on the least maximum.
+    f = coefficient * last.step.information
+    excess = jnp.maximum(f.max() - (last.weights * f).sum(), 0)
+    gap = excess + weighted(last.weights).gap(last.step.p, last.step.value)
+    return Optimum(last.step.p, gap, converged(last), last.n_iter)
+
+
+def tie_break_weights(cover: Cover) -> jax.Array:
+    """`pi`, proportional to `M*/M`."""
+    share = jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0)
+    return share / jnp.where(share.any(), share.sum(), 1)
