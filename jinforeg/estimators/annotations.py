@@ -1,0 +1,66 @@
+"""Evidence from annotators' votes and from class hierarchies: the paper's motivating cases."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from graphlib import TopologicalSorter
+from typing import Any
+
+import numpy as np
+
+from jinforeg.checks import refuse_rows
+from jinforeg.estimators.labels import encode_labels, read_labels
+from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
+
+
+def evidence_from_votes(
+    votes: Any, *, smoothing: float = 0.1, classes: Any = None, unlabelled: Any = UNLABELLED
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and `(1 - smoothing) * shares + smoothing / K` for each row with votes.
+
+    `votes` holds each row's answers: a list per row, or a table with one column per annotator and
+    the usual markers for no answer. For counts, pass `{class: count}` mappings. Smoothing lets a
+    model overrule annotators who all missed the truth (Jin and Ghahramani, sections 1 and 4).
+
+    >>> classes, evidence = evidence_from_votes([["a", "a", "b", "a"], ["b"], []], smoothing=0.0)
+    >>> classes.tolist(), evidence.tolist()
+    (['a', 'b'], [[0.75, 0.25], [0.0, 1.0], [0.0, 0.0]])
+    """
+    if not 0 <= smoothing < 1:
+        raise ValueError(f"smoothing must lie in [0, 1), not {smoothing}.")
+    table = np.asarray(votes, object) if hasattr(votes, "shape") else votes
+    rows = [_counted(row) for row in table]
+    classes, shares = encode_labels(rows, len(rows), classes=classes, unlabelled=unlabelled)
+    smoothed = (1 - smoothing) * shares + smoothing / len(classes)
+    return classes, smoothed * has_evidence(shares)[:, None]
+
+
+def evidence_from_hierarchy(
+    y: Any, children: Mapping[Hashable, Iterable[Hashable]], *, unlabelled: Any = UNLABELLED
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted leaves of a hierarchy, and for each row the set of leaves below its node.
+
+    `children` maps each inner node to the nodes directly below it. A node may have several
+    parents, and a row may name a set of nodes (Jin and Ghahramani, section 1).
+
+    >>> tree = {"animal": ["pet", "owl"], "pet": ["cat", "dog"]}
+    >>> classes, evidence = evidence_from_hierarchy(["pet", "owl", "animal"], tree)
+    >>> classes.tolist(), evidence.tolist()
+    (['cat', 'dog', 'owl'], [[0.5, 0.5, 0.0], [0.0, 0.0, 1.0], [0.0, 0.0, 0.0]])
+    """
+    below = {node: list(nodes) for node, nodes in children.items()}
+    leaves: dict[Any, set[Any]] = {}
+    for node in TopologicalSorter(below).static_order():
+        leaves[node] = set().union(*(leaves[child] for child in below.get(node, []))) or {node}
+    nodes, named = read_labels(y, len(y), unlabelled=unlabelled)
+    unknown = [node not in leaves for node in nodes]
+    refuse_rows(named[:, unknown].any(axis=1), "The label is not a node of the hierarchy")
+    classes = sorted(set().union(*leaves.values()))
+    holds = np.array([[leaf in leaves.get(node, ()) for leaf in classes] for node in nodes], bool)
+    sets = (named > 0) @ holds.reshape(len(nodes), len(classes))
+    return np.array(classes), as_evidence(sets)
+
+
+def _counted(answers: Any) -> Any:
+    """A row of answers as a mapping, so that a table of numbers is not read as evidence."""
+    is_row = isinstance(answers, Iterable) and not isinstance(answers, str)
+    return Counter(answers) if is_row else answers

@@ -1,0 +1,70 @@
+"""Scorers for scikit-learn that need no true label. Pass one as `scoring=`."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+
+from jinforeg.estimators.labels import align_columns, read_labels
+from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
+
+# A row that the model rules out costs 36 nats, not a whole fold's score.
+_LEAST_LIKELIHOOD = np.finfo(float).eps
+
+
+def candidate_likelihood_score(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    """The mean of `log sum_y prior p` over the rows with evidence; higher is better.
+
+    On single labels this is minus the log loss.
+
+    >>> from sklearn.dummy import DummyClassifier
+    >>> coin = DummyClassifier().fit([[0], [1]], ["a", "b"])
+    >>> round(candidate_likelihood_score(coin, [[0], [1]], ["a", None]), 4)
+    -0.6931
+    """
+    p, prior, weights = _predictions_and_evidence(estimator, X, y, sample_weight)
+    likelihoods = np.maximum(np.sum(p * prior, axis=1), _LEAST_LIKELIHOOD)
+    return float(np.average(np.log(likelihoods), weights=weights))
+
+
+def covering_rate(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    """The share of the rows with evidence whose predicted class is one of their candidates.
+
+    On single labels this is the accuracy. Smoothed evidence allows every class, so score that by
+    likelihood.
+
+    >>> from sklearn.dummy import DummyClassifier
+    >>> always_a = DummyClassifier().fit([[0]] * 4, ["a", "a", "b", "c"])
+    >>> covering_rate(always_a, [[0]] * 3, [{"a", "b"}, {"b", "c"}, None])
+    0.5
+    """
+    p, prior, weights = _predictions_and_evidence(estimator, X, y, sample_weight)
+    return float(np.average(prior[np.arange(len(p)), p.argmax(axis=1)] > 0, weights=weights))
+
+
+def _predictions_and_evidence(
+    estimator: Any, X: Any, y: Any, sample_weight: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Probabilities and evidence on the same columns, and weights that skip unlabelled rows."""
+    p = estimator.predict_proba(X)
+    final = _final_estimator(estimator)
+    known = np.asarray(estimator.classes_).tolist()
+    names, raw = read_labels(
+        y,
+        len(p),
+        classes=known if getattr(final, "classes", None) is None else final.classes,
+        unlabelled=getattr(final, "unlabelled", UNLABELLED),
+    )
+    # A class that the training fold lacked keeps its column, with no probability.
+    columns = np.array(known + [name for name in names if name not in known], object)
+    prior = as_evidence(align_columns(raw, names, columns))
+    weights = has_evidence(prior) * (1.0 if sample_weight is None else np.asarray(sample_weight))
+    if not weights.any():
+        raise ValueError("y has no labels to score: every row is unlabelled.")
+    return align_columns(p, known, columns), prior, weights
+
+
+def _final_estimator(estimator: Any) -> Any:
+    inner = estimator[-1] if isinstance(estimator, Pipeline) else None
+    inner = getattr(estimator, "best_estimator_", inner)
+    return estimator if inner is None else _final_estimator(inner)
