@@ -115,6 +115,7 @@ def assemble(
     component[:n_points] = _components(membership, mass)[point_order]
     parts: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Cover))
     parts.update(
+        centred=_is_centred(membership),
         members=members,
         holders=holders,
         holder_slot=holder_slot,

@@ -43,6 +43,7 @@ class Cover:
     variance: jax.Array  # V_Q
     component: jax.Array  # per point: equal for points that regions connect
     geometry: Geometry | None
+    centred: bool = dataclasses.field(metadata={"static": True})  # region i is around point i
     # `with_weights` derives the rest.
     weight: jax.Array  # P(i|Q) per slot of `members`
     holder_weight: jax.Array  # the same per slot of `holders`
