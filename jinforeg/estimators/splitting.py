@@ -1,0 +1,72 @@
+"""Cross-validation for partly labelled data: hide labels, keep rows, score labelled rows only."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import BaseCrossValidator
+from sklearn.pipeline import Pipeline
+
+from jinforeg.estimators.labels import encode_labels
+from jinforeg.evidence import has_evidence
+from jinforeg.tuning.diagnostics import label_folds
+
+
+class LabelledKFold(BaseCrossValidator):
+    """Stratified folds over the labelled rows. Unlabelled rows are in every training set.
+
+    So is a class's only label. `hidden_label_score` puts the test rows back without their labels.
+
+    >>> y = ["a", "a", None, "b", "b"]
+    >>> [2 in train for train, test in LabelledKFold(2).split([[0]] * 5, y)]
+    [True, True]
+    """
+
+    def __init__(self, n_splits: int = 5, *, random_state: int = 0, unlabelled: Any = -1) -> None:
+        self.n_splits = n_splits
+        self.random_state = random_state
+        self.unlabelled = unlabelled
+
+    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        return self.n_splits
+
+    def split(
+        self, X: Any, y: Any = None, groups: Any = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Training and test rows for each fold."""
+        if not isinstance(self.n_splits, numbers.Integral) or self.n_splits < 2:
+            raise ValueError(f"n_splits must be an integer of 2 or more, not {self.n_splits!r}.")
+        n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
+        evidence = encode_labels(y, n_rows, unlabelled=self.unlabelled)[1]
+        rows = np.flatnonzero(has_evidence(evidence))
+        rows = np.random.default_rng(self.random_state).permutation(rows)
+        fold = np.full(n_rows, -1)
+        fold[rows] = label_folds(np.arange(len(rows)), evidence[rows], self.n_splits)
+        if fold.max() < self.n_splits - 1:
+            raise ValueError(
+                f"Only {np.count_nonzero(fold >= 0)} labels can be hidden, too few for "
+                f"n_splits={self.n_splits}. A class's only label is never hidden."
+            )
+        for index in range(self.n_splits):
+            yield np.flatnonzero(fold != index), np.flatnonzero(fold == index)
+
+
+def hidden_label_score(estimator: Any, X: Any, y: Any) -> float:
+    """The accuracy on the labelled rows of `X`, once they join the fit with their labels hidden.
+
+    A `scoring=` function for an `InfoRegClassifier`, or a pipeline that ends in one. scikit-learn
+    drops test rows from a fit; this refits with them, so that each fold sees the whole cover.
+
+    >>> from sklearn.model_selection import cross_val_score
+    >>> from jinforeg.estimators.inforeg import InfoRegClassifier
+    >>> X = [[0.0], [0.4], [1.0], [1.3], [5.0], [5.2], [5.9], [6.5]]
+    >>> y = [0, -1, -1, 0, 1, -1, -1, 1]
+    >>> folds = {"cv": LabelledKFold(2), "scoring": hidden_label_score}
+    >>> cross_val_score(InfoRegClassifier(), X, y, **folds).tolist()
+    [1.0, 1.0]
+    """
+    while isinstance(estimator, Pipeline):
+        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        estimator = estimator[-1]
+    return estimator.with_rows(X).score(X, y)

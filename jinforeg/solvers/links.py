@@ -1,0 +1,122 @@
+"""A cover read as weighted pairs of points: what the few-label steps move evidence along."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jinforeg.covers.cover import Cover
+from jinforeg.covers.sparse import PackedRows, take
+
+# A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links follow
+# thin manifolds better, but cut small groups loose; 4 to 6 score alike.
+LINK_DECAY = 5.0
+# No link counts as longer than this, so that an outlier stays connected in float32.
+LONGEST_LINK = 2.0
+# A neighbour that does not list the point back is far more often of another class.
+ONE_WAY_WEIGHT = 0.25
+# Distances this close to a region's edge are inside it, whatever the rounding.
+EDGE_TOLERANCE = 1e-4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Links:
+    """A symmetric matrix `A` over the points of a cover, with a mean row sum of one.
+
+    Where each point has a region around it, `A` joins the centre to each other member. That is
+    one hop, where `W'W` takes two and blurs close classes. Other covers use `W'W`.
+    """
+
+    members: PackedRows
+    holders: PackedRows
+    weight: jax.Array  # per slot of `members`
+    holder_weight: jax.Array  # the same per slot of `holders`
+    region_weight: jax.Array  # P(i|Q) per slot of `members`
+    degree: jax.Array  # row sums of A; 1 where a point has no link
+    own_degree: jax.Array  # the same for the links of the point's own region
+    mass: jax.Array
+    component: jax.Array
+    centred: bool = dataclasses.field(metadata={"static": True})
+
+    def sums(self, u: jax.Array) -> jax.Array:
+        """`A u`."""
+        gathered = self.members.product(self.weight, u)
+        if self.centred:
+            return gathered + self.holders.product(self.holder_weight, u)
+        return self.holders.product(self.holder_weight, gathered)
+
+    def means(self, u: jax.Array) -> jax.Array:
+        """The mean of `u` over each point's own links.
+
+        Leaving out those that only list the point saves most of the time and costs no accuracy.
+        """
+        if not self.centred:
+            return self.sums(u) / self.degree[:, None]
+        return self.members.product(self.weight, u) / self.own_degree[:, None]
+
+    def spread(self, amounts: jax.Array) -> jax.Array:
+        """One step of a random walk: each point hands what it holds to its links."""
+        return self.sums(amounts / self.degree[:, None])
+
+    def region_means(self, u: jax.Array) -> jax.Array:
+        """The mean of `u` over each point's own region, as the cover weighs its members."""
+        return self.members.product(self.region_weight, u) if self.centred else self.means(u)
+
+    def component_sums(self, u: jax.Array) -> jax.Array:
+        """For each point, the sum of `u` over all that it is connected to."""
+        return take(jax.ops.segment_sum(u, self.component, len(u)), self.component)
+
+
+def link_weight(squared_distance: Any, reach: Any, other_reach: Any, xp: Any) -> Any:
+    """`exp(-5 d^2 / (r_i r_j))` between points whose regions have radii `r_i` and `r_j`."""
+    length = xp.minimum(squared_distance / reach / other_reach, LONGEST_LINK)
+    mutual = squared_distance <= other_reach**2 * (1 + EDGE_TOLERANCE)
+    return xp.exp(-LINK_DECAY * length) * xp.where(mutual, 1, ONE_WAY_WEIGHT)
+
+
+def link_points(cover: Cover) -> Links:
+    """The links of a cover. Those of a neighbour cover are reweighted by their lengths."""
+    members, holders = cover.members, cover.holders
+    if cover.centred:
+        centre = members.per_line(jnp.arange(members.n_rows, dtype=members.index.dtype))
+        massive = members.per_line(cover.mass > 0)
+        linked = (cover.weight > 0) & (members.index != centre[None, :]) & massive[None, :]
+        by_length = cover.geometry is not None and cover.geometry.k is not None
+        weight = linked * (_length_weights(cover, linked) if by_length else cover.membership)
+    else:
+        weight = cover.weight * members.per_line(jnp.sqrt(cover.region_mass))[None, :]
+
+    holder_weight = take(jnp.append(weight.ravel(), 0), cover.holder_slot)
+    if cover.centred:
+        own_degree = members.row_sums(weight.sum(axis=0))
+        degree = own_degree + holders.row_sums(holder_weight.sum(axis=0))
+    else:
+        own_degree = degree = holders.product(holder_weight, jnp.sqrt(cover.region_mass))
+    usual = ratio(degree.sum(), (degree > 0).sum())
+    scale = ratio(1, usual if cover.centred else jnp.sqrt(usual))
+    return Links(
+        members,
+        holders,
+        weight * scale,
+        holder_weight * scale,
+        cover.weight,
+        jnp.where(degree > 0, degree / usual, 1),
+        jnp.where(own_degree > 0, own_degree / usual, 1),
+        cover.mass,
+        cover.component,
+        cover.centred,
+    )
+
+
+def ratio(top: Any, bottom: Any) -> jax.Array:
+    """`top / bottom`, and `top` where `bottom` is zero."""
+    return top / jnp.where(bottom == 0, 1, bottom)
+
+
+def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
+    members, squared = cover.members, cover.geometry.squared_distance
+    reach = jnp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
+    reach = jnp.where(reach > 0, reach, 1)
+    return link_weight(squared, members.per_line(reach)[None, :], take(reach, members.index), jnp)

@@ -1,0 +1,141 @@
+"""The second few-label step: keep information low in each region, and high overall."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jinforeg.checks import is_traced
+from jinforeg.covers.cover import Cover
+from jinforeg.evidence import as_evidence
+from jinforeg.solvers.links import Links, link_points, ratio
+from jinforeg.solvers.propagation import point_votes
+
+# Just below one, so that boundaries can still move to where regions are sparse before they freeze.
+TEMPERATURE = 0.95
+# Log-odds per standard deviation of the scores at the start: soft, for the same reason.
+START_SLOPE = 1.5
+# Rescalings that bring the start to the class prior.
+BALANCING_STEPS = 10
+N_SWEEPS = 40
+# Keeps logarithms finite, and a class that evidence excludes out of reach of any multiplier.
+LEAST_PROBABILITY = 1e-12
+MAX_MULTIPLIER = 1e3
+
+
+def sharpen(
+    cover: Cover,
+    scores: ArrayLike,
+    y: Any,
+    class_prior: ArrayLike,
+    *,
+    n_sweeps: ArrayLike = N_SWEEPS,
+    n_held: ArrayLike = N_SWEEPS,
+    temperature: ArrayLike = TEMPERATURE,
+) -> jax.Array:
+    """Class probabilities from the `scores` of `propagate`, with boundaries in sparse places.
+
+    Each sweep lowers the local information `sum_i KL(p_i || q_i)` (eq. 1), where `q_i` is the
+    mean over the links of `i`, less `1 - temperature` times the global `I(x; y)`:
+
+        p_i = evidence_i * m * q_i ** (1 / temperature), normalised.
+
+    The multipliers `m` hold the class shares at `class_prior` for the first `n_held` sweeps;
+    after those the shares are free. Rows that no evidence reaches get `class_prior`.
+
+    >>> from jinforeg.covers.knn import knn_cover
+    >>> from jinforeg.solvers.propagation import propagate
+    >>> cover, y = knn_cover([[0.0], [1.0], [2.5], [3.5]], k=2), [0, -1, -1, 1]
+    >>> sharpen(cover, propagate(cover, y).scores, y, [0.5, 0.5]).argmax(axis=1).tolist()
+    [0, 0, 1, 1]
+    """
+    scores = scores if is_traced(scores) else np.asarray(scores, float)
+    if np.ndim(scores) != 2 or np.shape(scores)[0] != cover.n_rows:
+        raise ValueError(f"scores has shape {np.shape(scores)} for {cover.n_rows} rows.")
+    if not is_traced(scores) and not np.all(scores < np.inf):  # type: ignore[operator]
+        raise ValueError("scores contains NaN or +inf.")
+    if not is_traced(temperature) and not 0 < temperature <= 1:  # type: ignore[operator]
+        raise ValueError(f"temperature must be above 0 and at most 1, not {temperature}.")
+    n_classes = np.shape(scores)[1]
+    evidence = as_evidence(y, n_classes, n_rows=cover.n_rows)
+    prior = check_prior(class_prior, n_classes)
+    return _sharpen(cover, scores, evidence, prior, n_sweeps, n_held, temperature)
+
+
+def check_prior(class_prior: Any, n_classes: int) -> Any:
+    """`class_prior` scaled to sum to one. Traced values that would be refused give NaN."""
+    xp: Any = jnp if is_traced(class_prior) else np
+    prior = xp.asarray(class_prior, float)
+    if prior.shape != (n_classes,):
+        raise ValueError(f"class_prior has shape {prior.shape}, but there are {n_classes} classes.")
+    valid = (xp.isfinite(prior) & (prior >= 0)).all() & (prior > 0).any()
+    if xp is np and not valid:
+        raise ValueError(f"class_prior must be finite, non-negative and not all zero: {prior}.")
+    return xp.where(valid, prior / prior.sum(), xp.nan)
+
+
+def neighbour_beliefs(
+    links: Links,
+    scores: jax.Array,
+    possible: jax.Array,
+    votes: jax.Array,
+    prior: jax.Array,
+    n_sweeps: ArrayLike,
+    n_held: ArrayLike,
+    temperature: ArrayLike = TEMPERATURE,
+) -> jax.Array:
+    """`sharpen` on points: what its links say of each point, before its own evidence counts."""
+    reached = possible.any(axis=1, keepdims=True)
+    mass = normalised(links.mass * reached[:, 0])
+    target = normalised(prior * possible.any(axis=0))
+    evidence = jnp.where(votes.any(axis=1, keepdims=True), votes, possible | ~reached)
+
+    def rebalanced(multiplier: jax.Array, p: jax.Array) -> jax.Array:
+        shares = jnp.matmul(mass, p, precision=lax.Precision.HIGHEST)
+        multiplier *= ratio(target, shares)
+        return jnp.clip(multiplier, 1 / MAX_MULTIPLIER, MAX_MULTIPLIER)
+
+    def posterior(belief: jax.Array, multiplier: jax.Array) -> jax.Array:
+        return normalised(evidence * belief * multiplier[None, :])
+
+    def sweep(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        belief, multiplier = state
+        p = posterior(belief, multiplier)
+        multiplier = jnp.where(index == 0, 1, rebalanced(multiplier, p))
+        belief = jnp.exp(jnp.log(links.means(p) + LEAST_PROBABILITY) / temperature)
+        return belief, jnp.where(index < n_held, multiplier, 1)
+
+    # Squashed, so that the spikes at the labels cannot overflow.
+    start = jnp.exp(START_SLOPE * jnp.clip(scores, -10, 10))
+    multiplier = lax.fori_loop(
+        0, BALANCING_STEPS, lambda _, m: rebalanced(m, posterior(start, m)), jnp.ones_like(prior)
+    )
+    belief, multiplier = lax.fori_loop(0, n_sweeps, sweep, (start, multiplier))
+    return jnp.where(reached, normalised(possible * belief * multiplier[None, :]), prior[None, :])
+
+
+def with_evidence(cover: Cover, beliefs: jax.Array, evidence: jax.Array) -> jax.Array:
+    """Probabilities per row, by Bayes' rule where there is evidence. Duplicates take the mean."""
+    merged = normalised(point_votes(cover, normalised(cover.to_rows(beliefs) * evidence)))
+    return cover.to_rows(jnp.where(merged.any(axis=1, keepdims=True), merged, beliefs))
+
+
+def normalised(weights: jax.Array) -> jax.Array:
+    """`weights` scaled to sum to one along the last axis; zeros stay zeros."""
+    return ratio(weights, weights.sum(axis=-1, keepdims=True))
+
+
+@jax.jit
+def _sharpen(
+    cover: Cover, scores: jax.Array, evidence: jax.Array, prior: jax.Array, *schedule: ArrayLike
+) -> jax.Array:
+    links, votes = link_points(cover), point_votes(cover, evidence)
+    scores = cover.to_points(jnp.maximum(scores, -10).astype(votes.dtype))
+    possible = links.component_sums(votes) > 0
+    beliefs = neighbour_beliefs(
+        links, scores, possible, votes, prior.astype(votes.dtype), *schedule
+    )
+    return with_evidence(cover, beliefs, evidence)

@@ -1,0 +1,85 @@
+"""What hidden labels say about a fit: its accuracy, and which given labels look wrong."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv
+
+from jinforeg.tuning.calibration import Calibration
+
+
+class HeldOut(NamedTuple):
+    """Predictions for labelled rows, each made while its label was hidden."""
+
+    rows: np.ndarray
+    evidence: np.ndarray
+    probs: np.ndarray  # not calibrated
+    reached: np.ndarray
+    weight: np.ndarray  # how many rows each stands for, with a mean of one
+
+
+class AccuracyEstimate(NamedTuple):
+    """The expected accuracy on unlabelled rows, with a 95% interval."""
+
+    accuracy: float
+    standard_error: float
+    low: float
+    high: float
+    n_labels: int
+
+
+class SuspectLabels(NamedTuple):
+    """Labelled rows, the most suspect first."""
+
+    rows: np.ndarray
+    suggested: np.ndarray  # the class that the other labels point to
+    doubt: np.ndarray  # the probability that they put outside the row's own evidence
+
+
+def label_folds(points: np.ndarray, evidence: np.ndarray, n_folds: int) -> np.ndarray:
+    """A fold for each labelled row, or -1 where a class has no evidence at any other point.
+
+    `points` is sorted. Each class is dealt out in turn, and the rows of a point stay together.
+    """
+    _, first, place = np.unique(points, return_index=True, return_inverse=True)
+    support = np.add.reduceat(evidence, first) > 0
+    spare = np.flatnonzero(~support[:, support.sum(axis=0) == 1].any(axis=1))
+    kind = np.where(support.sum(axis=1) == 1, support.argmax(axis=1), -1)[spare]
+    # Ordering the classes by their first point ignores how they are numbered.
+    _, leader, group = np.unique(kind, return_index=True, return_inverse=True)
+    fold = np.full(len(first), -1)
+    fold[spare[np.argsort(leader[group], kind="stable")]] = np.arange(len(spare)) % n_folds
+    return fold[place]
+
+
+def estimate_accuracy(held_out: HeldOut, calibration: Calibration) -> AccuracyEstimate:
+    """The weighted share of hidden labels that were predicted, with Jeffreys' interval.
+
+    A set or a prior gives as much credit as it makes the predicted class likely.
+    """
+    _require_labels(held_out)
+    probs, weight = held_out.probs, held_out.weight
+    posterior = calibration(probs) * held_out.evidence
+    predicted = probs == probs.max(axis=1, keepdims=True)
+    credit = (predicted * posterior).sum(axis=1) / predicted.sum(axis=1) / posterior.sum(axis=1)
+    accuracy = float(np.average(credit, weights=weight))
+    size = weight.sum() ** 2 / (weight**2).sum()
+    hits, misses = accuracy * size + 0.5, (1 - accuracy) * size + 0.5
+    low, high = betaincinv(hits, misses, [0.025, 0.975]).tolist()
+    error = float(np.sqrt(hits * misses / (size + 2)) / (size + 1))
+    return AccuracyEstimate(accuracy, error, min(low, accuracy), max(high, accuracy), len(weight))
+
+
+def rank_suspects(held_out: HeldOut, calibration: Calibration) -> SuspectLabels:
+    """Rank labelled rows by how little the other labels support their evidence."""
+    _require_labels(held_out)
+    favoured = held_out.evidence / held_out.evidence.max(axis=1, keepdims=True)
+    support = (calibration(held_out.probs) * favoured).sum(axis=1)
+    order = np.argsort(support, kind="stable")
+    suggested = held_out.probs.argmax(axis=1)
+    return SuspectLabels(held_out.rows[order], suggested[order], 1 - support[order])
+
+
+def _require_labels(held_out: HeldOut) -> None:
+    if not len(held_out.rows):
+        raise ValueError("No label can be held out: that takes two labelled rows in some class.")

@@ -1,0 +1,70 @@
+"""Class shares read from the cover, and shrunk towards those of the labels by empirical Bayes."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinforeg.solvers.links import Links, ratio
+from jinforeg.solvers.sharpening import normalised
+
+# Walk steps shared by the labels of a class: a lone label must probe a wide patch, to say more
+# about its class than about its own spot.
+PATCH_STEPS = 50
+# The walk along neighbour lists: its length, and its chance of going on at each step.
+DRIFT_STEPS = 40
+DRIFT_PERSISTENCE = 0.98
+# Labels per class at which the two readings count alike. The drift needs fewer labels, but it
+# favours dense classes however many there are.
+EQUAL_TRUST_LABELS = 15
+# The error of a log share read from one label per class, as measured on balanced data.
+LOG_SHARE_NOISE = 0.4
+# Added to every share, so that a class which claims nothing has a finite logarithm.
+LEAST_SHARE = 0.002
+# The standard deviation of a normal variable over its median absolute value.
+MEDIAN_TO_DEVIATION = 1.48
+
+
+def estimate_shares(
+    links: Links, scores: jax.Array, possible: jax.Array, votes: jax.Array
+) -> jax.Array:
+    """The share of each class among the points that evidence reaches.
+
+    Labels are often drawn equally per class, so they say little; how much of the cover they claim
+    says more. It is read twice: by splitting the scores midway between the classes' labels, and
+    by where walks along neighbour lists end. The result is kept only as far as its spread over
+    the classes exceeds the noise expected of so few labels.
+    """
+    counts = votes.sum(axis=0)
+    present = counts > 0
+    per_class = counts.sum() / present.sum()
+    steps = jnp.ceil(PATCH_STEPS / per_class).astype(jnp.int32)
+    patches = lax.fori_loop(0, steps, lambda _, u: links.spread(u), ratio(votes, counts[None, :]))
+
+    at_labels = jnp.matmul(patches.sum(axis=1), scores, precision=lax.Precision.HIGHEST)
+    split = jnp.where(possible, scores - at_labels[None, :] / present.sum(), -jnp.inf)
+    goals = patches * jnp.sqrt(counts)[None, :]
+    drift = lax.fori_loop(
+        0, DRIFT_STEPS, lambda _, u: DRIFT_PERSISTENCE * links.region_means(u) + goals, goals
+    )
+    drift = jnp.where(drift.any(axis=1, keepdims=True), drift, split)
+
+    mass = normalised(links.mass * possible.any(axis=1))
+    trust = 1 / (1 + per_class / EQUAL_TRUST_LABELS)
+    reading = trust * _log_claims(drift, mass) + (1 - trust) * _log_claims(split, mass)
+    return _shrunk(reading, counts, LOG_SHARE_NOISE**2 / per_class)
+
+
+def _log_claims(scores: jax.Array, mass: jax.Array) -> jax.Array:
+    won = normalised((scores == scores.max(axis=1, keepdims=True)).astype(mass.dtype))
+    return jnp.log(jnp.matmul(mass, won, precision=lax.Precision.HIGHEST) + LEAST_SHARE)
+
+
+def _shrunk(reading: jax.Array, counts: jax.Array, noise: jax.Array) -> jax.Array:
+    """James-Stein shrinkage of log shares towards the labels' own."""
+    present = counts > 0
+    gap = reading - jnp.log(counts + 1)
+    gap -= (present * gap).sum() / present.sum()
+    # The median, since one class that is swallowed by another is no sign of imbalance.
+    spread = (MEDIAN_TO_DEVIATION * jnp.nanmedian(jnp.where(present, jnp.abs(gap), jnp.nan))) ** 2
+    kept = 1 - noise / jnp.maximum(spread, noise)
+    return normalised(present * (counts + 1) * jnp.exp(kept * gap))
