@@ -49,3 +49,10 @@ def ten_fold_accuracy(
     for train, test in KFold(10, shuffle=True, random_state=seed).split(X):
         right += np.sum(make().fit(X[train], given[train]).predict(X[test]) == y[test])
     return 100 * right / len(y)
+
+
+def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
+    """A Markdown table with one column for each data set."""
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+    for row in dict.fromkeys(row for column in columns.values() for row in column):
+        print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |")

@@ -10,6 +10,8 @@ from sklearn.utils.validation import column_or_1d
 from jinforeg.checks import refuse_rows
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
 
+# The evidence matrix is dense, and this many entries take 4 GB.
+MAX_ENTRIES = 1 << 29
 _COLLECTIONS = (Set, Mapping, list, tuple, range, np.ndarray)
 
 
@@ -84,6 +86,7 @@ def align_columns(weights: np.ndarray, names: list[Any], classes: np.ndarray) ->
 def _as_array(y: Any) -> np.ndarray:
     """A typed array where that loses nothing, else an object array."""
     if scipy.sparse.issparse(y):
+        _check_size(y.shape[0], y.shape[-1])
         return y.toarray()
     if isinstance(y, list | tuple) or (getattr(y, "ndim", 0) == 1 and hasattr(y, "isna")):
         table = np.fromiter(y, object, len(y))
@@ -106,6 +109,7 @@ def _read_vector(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]
         y = np.where(y == "nan", "", y)
     values, codes = np.unique(y, return_inverse=True)
     kept = np.flatnonzero([not _is_missing(value, unlabelled) for value in values.tolist()])
+    _check_size(len(y), len(kept))
     return values[kept].tolist(), codes[:, None] == kept
 
 
@@ -118,9 +122,18 @@ def _read_rows(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]:
                 rows.append(row)
                 columns.append(column_of.setdefault(name, len(column_of)))
                 values.append(weight)
+    _check_size(len(y), len(column_of))
     weights = np.zeros((len(y), len(column_of)))
     np.add.at(weights, (np.array(rows, int), np.array(columns, int)), values)
     return list(column_of), weights
+
+
+def _check_size(n_rows: int, n_classes: int) -> None:
+    if n_rows * n_classes > MAX_ENTRIES:
+        raise ValueError(
+            f"y has {n_rows} rows and {n_classes} classes, past the limit of {MAX_ENTRIES} "
+            "entries. Merge classes or use fewer rows."
+        )
 
 
 def _weighted_names(entry: Any) -> Iterator[tuple[Any, float]]:

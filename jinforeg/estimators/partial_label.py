@@ -8,11 +8,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jinforeg.covers.features import Features, check_features
+from jinforeg.covers.features import Features
 from jinforeg.estimators.candidate_scores import covering_rate
 from jinforeg.estimators.labels import encode_labels
 from jinforeg.evidence import UNLABELLED, has_evidence
 from jinforeg.models.feature_maps import WIDE_COLUMNS
+from jinforeg.solvers.design import lean_features
 from jinforeg.solvers.maxent import check_l2, final_beta
 from jinforeg.tuning.stacking import fit_stack
 
@@ -123,13 +124,13 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _features(self, X: Any, reset: bool) -> Features:
-        checked = check_features(X)
+        checked = lean_features(X)
         validate_data(self, X, reset=reset, skip_check_array=True)
         return checked
 
 
 def _disambiguated(p: np.ndarray, evidence: np.ndarray, beta: float) -> np.ndarray:
-    """The E-step, in place in `p`. The floor keeps a set that the model rules out a distribution."""
+    """The E-step, in place in `p`. The floor serves sets that the model rules out."""
     labelled = has_evidence(evidence)[:, None]
     np.multiply(evidence, p**beta + np.finfo(np.float32).tiny, out=p, where=labelled)
     p /= p.sum(axis=1, keepdims=True)

@@ -1,7 +1,8 @@
 """Views of the features that no shift or rescaling of a column changes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -14,7 +15,7 @@ FeatureMap = Callable[[Features], Features]
 
 # Above this many columns a covariance matrix costs more than the fit that it would speed up.
 WIDE_COLUMNS = 1024
-# The summed variance of kernel and wide features: their best L2 weight is then near that of z-scores.
+# Kernel and wide features share this variance, which puts their best L2 weight near the others'.
 TOTAL_VARIANCE = 100.0
 RANK_KNOTS = 256
 # Twice as many landmarks gained nothing on the design sets.
@@ -25,7 +26,8 @@ KERNEL_DECAY = 0.7
 ROUNDING = 1e-13
 
 
-class Standardised(NamedTuple):
+@dataclass(frozen=True)
+class Standardised:
     """z-scores. Wide data is scaled by range instead, so that rare features are not inflated."""
 
     centre: np.ndarray  # the mean, or zero in a mostly empty column, which so stays sparse
@@ -35,7 +37,8 @@ class Standardised(NamedTuple):
     def fit(cls, X: Features) -> Self:
         """Measure the columns of `X`."""
         n_rows, n_columns = X.shape
-        mean, spread = X.mean(axis=0), _dense(X.max(axis=0)) - _dense(X.min(axis=0))
+        mean = X.mean(axis=0, dtype=float)
+        spread = _dense(X.max(axis=0)).astype(float) - _dense(X.min(axis=0))
         varies = spread > ROUNDING * abs(mean)
         is_sparse = scipy.sparse.issparse(X)
         centre = mean
@@ -58,7 +61,8 @@ class Standardised(NamedTuple):
         return shifted @ scipy.sparse.diags_array(self.scale)
 
 
-class Ranks(NamedTuple):
+@dataclass(frozen=True)
+class Ranks:
     """Each column's interpolated rank, which tames outliers and skew."""
 
     knots: list[tuple[np.ndarray, np.ndarray]]
@@ -79,7 +83,8 @@ class Ranks(NamedTuple):
         return np.column_stack([np.interp(column, *knots) for column, knots in pairs])
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     """Nystrom features of `exp(-distance / bandwidth)` between rows of another view."""
 
     view: FeatureMap

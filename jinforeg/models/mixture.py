@@ -1,5 +1,6 @@
 """A weighted mixture of linear models, each on its own view of the features."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -49,7 +50,7 @@ class Mixture(NamedTuple):
             view, model = views[member.view], member.model
             if isinstance(view, Kernel):  # One product at prediction instead of two.
                 model = model._replace(weights=view.projection @ model.weights)
-                view = view._replace(projection=None)
+                view = dataclasses.replace(view, projection=None)
             used[member.view] = view
             merged.append(member._replace(model=model))
         reach = max(squared_norms(views[LINEAR](X[rows])).max() for rows in row_blocks(X))

@@ -8,7 +8,8 @@ import numpy as np
 import scipy.sparse
 
 from jinforeg.checks import is_traced
-from jinforeg.covers.features import Features
+from jinforeg.covers.assemble import float_type
+from jinforeg.covers.features import Features, check_features
 from jinforeg.evidence import has_evidence
 from jinforeg.models.feature_maps import WIDE_COLUMNS, FeatureMap
 from jinforeg.models.linear import LinearModel, matmul
@@ -50,13 +51,14 @@ class Rotation(NamedTuple):
     """How a design was made from the features. An L2 penalty is the same in both."""
 
     centre: Any
-    basis: Any  # None for wide data, which is not rotated
+    basis: Any  # None for wide or sparse data, which is not rotated
+    column: Any = None  # for sparse data, each feature's column of the design
 
     def model(self, coefficients: Any) -> LinearModel:
         """The model of the original features that has these coefficients on the design."""
-        weights = coefficients[:, :-1].T
-        weights = weights if self.basis is None else matmul(self.basis, weights)
-        return LinearModel(weights, coefficients[:, -1] - matmul(self.centre, weights))
+        slopes = coefficients[:, :-1] if self.column is None else coefficients[:, self.column]
+        slopes = slopes if self.basis is None else matmul(slopes, self.basis.T)
+        return LinearModel(slopes.T, coefficients[:, -1] - matmul(slopes, self.centre))
 
 
 class Targets(NamedTuple):
@@ -64,6 +66,12 @@ class Targets(NamedTuple):
 
     log_prior: Any  # (K, rows); zero on rows without evidence
     weight: Any  # (rows,); zero on rows without evidence, on padding and on held-out rows
+
+
+def lean_features(X: Any) -> Features:
+    """`check_features`, but a float32 array is not kept twice: views widen it block by block."""
+    checked = check_features(X)
+    return X if type(X) is np.ndarray and X.dtype == np.float32 else checked
 
 
 def make_design(
@@ -75,7 +83,7 @@ def make_design(
     if scipy.sparse.issparse(X):
         return _sparse_design(X if view is None else view(X))
     if view is None:
-        mean = X.mean(axis=0)  # Centred before narrowing, so that a large offset costs no digits.
+        mean = X.mean(axis=0, dtype=float)  # Centred first, a large offset costs no digits.
         design, rotation = make_design(X, lambda block: block - mean, pad)
         return design, rotation._replace(centre=rotation.centre + mean)
 
@@ -106,11 +114,6 @@ def make_targets(evidence: Any, size: int) -> Targets:
     return Targets(jax.device_put(log_prior), labelled.astype(log_prior.dtype))
 
 
-def float_type() -> np.dtype:
-    """float32, or float64 where the user has enabled it."""
-    return jax.dtypes.canonicalize_dtype(float)
-
-
 def _traced_design(X: jax.Array) -> tuple[Design, Rotation]:
     X = X.astype(float_type())
     centre, basis = X.mean(axis=0), None
@@ -123,9 +126,15 @@ def _traced_design(X: jax.Array) -> tuple[Design, Rotation]:
 
 
 def _sparse_design(X: Features) -> tuple[Design, Rotation]:
-    matrix = scipy.sparse.hstack([X, np.ones((X.shape[0], 1))], format="coo", dtype=float_type())
+    """Empty columns, of which hashed text has millions, share one column of the design."""
+    used = np.flatnonzero(X.count_nonzero(axis=0))
+    column = np.full(X.shape[1], len(used))
+    column[used] = np.arange(len(used))
+    n_spare = padded_size(len(used) + 1, steps_per_doubling=2) - len(used)
+    parts = X[:, used], scipy.sparse.csr_array((X.shape[0], n_spare)), np.ones((X.shape[0], 1))
+    matrix = scipy.sparse.hstack(parts, format="coo", dtype=float_type())
     size = padded_size(matrix.nnz, steps_per_doubling=4)
     entries = Entries(*(pad_rows(part, size) for part in (matrix.row, matrix.col, matrix.data)))
     mean_square = np.bincount(matrix.col, matrix.data**2) / X.shape[0]
     design = Design(jax.device_put(entries), mean_square.astype(float_type()))
-    return design, Rotation(np.zeros(X.shape[1]), None)
+    return design, Rotation(np.zeros(X.shape[1]), None, column)

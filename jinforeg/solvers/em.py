@@ -10,10 +10,10 @@ import scipy.sparse
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jinforeg.checks import is_traced, refuse_rows
+from jinforeg.covers.assemble import float_type
 from jinforeg.covers.cover import Cover
 from jinforeg.padding import pad_rows, padded_size
 from jinforeg.progress import progress_bar
-from jinforeg.solvers.design import float_type
 from jinforeg.solvers.em_penalties import region_table
 from jinforeg.solvers.em_steps import Plan, Problem, advance, start, train
 from jinforeg.solvers.maxent import check_evidence, final_beta
@@ -75,15 +75,16 @@ def fit_em(
         regions = region_table(regions)
 
     # Axes of our own are automatic ones, under which gathers work, whatever `mesh` has.
-    rows = mesh and NamedSharding(Mesh(mesh.devices.ravel(), ("rows",)), PartitionSpec("rows"))
+    mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("rows",))
+    rows = None if mesh is None else NamedSharding(mesh, PartitionSpec("rows"))
     plan = Plan(apply, optimizer, n_steps, batch_size, penalty == "fisher", rows)
     problem = Problem(X, y, n_rows, regions, strength, l2, final_beta(method), seed)
     if is_traced(params, problem):
         state = train(plan, problem, params)
         return EMFit(state.params, state.trace)
-    if rows is None:
+    if mesh is None:
         return _fit_eagerly(plan, problem, params)
-    with jax.set_mesh(rows.mesh):
+    with jax.set_mesh(mesh):
         return _fit_eagerly(plan, problem, jax.device_get(params))
 
 

@@ -17,6 +17,7 @@ from jinforeg.objectives.information import average_information
 from jinforeg.solvers.em_penalties import RegionTable, sampled_information
 
 # Training is Naive for the first of these shares of the steps, and EM from the second on.
+# The penalty rises alongside: at full strength from the start, it can hold the model flat.
 ANNEALING = (0.1, 0.4)
 # A region costs many rows, so a batch draws this many times fewer regions than labelled rows.
 REGION_COST = 4
@@ -104,9 +105,8 @@ def advance(plan: Plan, problem: Problem, state: State, first: int, last: int) -
 
 def _objective(plan: Plan, problem: Problem, state: State, step: jax.Array, params: Any) -> Any:
     """The penalised free energy per labelled row. Its gradient is that of the M-step."""
-    label_key, penalty_key = jax.random.split(
-        jax.random.fold_in(jax.random.key(problem.seed), step)
-    )
+    key = jax.random.fold_in(jax.random.key(problem.seed), step)
+    label_key, penalty_key = jax.random.split(key)
     X, evidence = problem.X, problem.y
     if plan.batch_size is not None:
         draws = jax.random.randint(label_key, (plan.batch_size,), 0, state.n_labelled)
@@ -114,15 +114,14 @@ def _objective(plan: Plan, problem: Problem, state: State, step: jax.Array, para
         X, evidence = _spread(plan, X[rows]), _spread(plan, evidence[rows])
     logits = jax.vmap(partial(plan.apply, params))(X).astype(evidence.dtype)
     naive_until, em_from = ANNEALING
-    beta = problem.beta * jnp.clip(
-        (step / plan.n_steps - naive_until) / (em_from - naive_until), 0, 1
-    )
+    ramp = jnp.clip((step / plan.n_steps - naive_until) / (em_from - naive_until), 0, 1)
+    beta = problem.beta * ramp
     log_p, log_prior = jax.nn.log_softmax(logits), normalised_log(evidence)
     # A tiny beta would only magnify rounding.
     losses = annealed_e_step(log_p, log_prior, jnp.where(beta > 0.01, beta, 0))[1]
     fit = jnp.average(losses, weights=has_evidence(evidence).astype(losses.dtype))
     squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params) if leaf.ndim > 1)
-    information = _penalty(plan, problem, params, penalty_key)
+    information = ramp * _penalty(plan, problem, params, penalty_key)
     return fit + problem.l2 * squares / (2 * state.n_labelled) + problem.strength * information
 
 

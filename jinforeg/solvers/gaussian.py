@@ -12,7 +12,7 @@ SHRINKAGE = 0.1
 # Iterations over which beta rises from Naive to EM.
 ANNEALING_STEPS = 8
 # EM stops once q moves less than this per row, or at the cap. Held-out rows then judge the result.
-LEAST_SHIFT = 1e-3
+LEAST_SHIFT = 3e-4
 MAX_STEPS = 100
 # Rows added to every class, so that one with no evidence has a mean.
 LEAST_COUNT = 1e-3
@@ -53,5 +53,5 @@ def fit_gaussians(design: Design, targets: Targets, beta: float) -> jax.Array:
 
     q = jnp.exp(targets.log_prior)
     coefficients = jnp.zeros((len(q), len(centre)), q.dtype)
-    start = jnp.int32(0), jnp.zeros((), q.dtype), q, coefficients
+    start: tuple[jax.Array, ...] = jnp.int32(0), jnp.zeros((), q.dtype), q, coefficients
     return jax.lax.while_loop(unfinished, step, start)[-1]

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jinforeg.checks import ConvergenceWarning, forbid_gradient, is_traced
-from jinforeg.covers.features import check_features
 from jinforeg.evidence import as_evidence, has_evidence
 from jinforeg.models.linear import LinearModel
 from jinforeg.padding import padded_size
-from jinforeg.solvers.design import Design, Rotation, make_design, make_targets
+from jinforeg.solvers.design import Design, Rotation, lean_features, make_design, make_targets
 from jinforeg.solvers.maxent_steps import Descent, alternate, anneal
 
 MAX_ITER = 3000
@@ -53,7 +52,7 @@ def fit_maxent(
     is true EM; `"direct"` eliminates `q` and reaches EM's fixed points far sooner. On single labels
     all are scikit-learn's `LogisticRegression(C=1 / l2)`.
 
-    `X`, `y` and `l2` may be traced by `jit` or `vmap`; a lane with bad values has `converged` false.
+    `X`, `y` and `l2` may be traced by `jit` or `vmap`; a bad lane has `converged` false.
 
     >>> X = [[0.0], [1.0], [4.0], [5.0], [8.0], [9.0]]
     >>> sets = [[1, 0, 0], [1, 1, 0], [0, 1, 1], [1, 1, 0], [0, 1, 1], [0, 0, 1]]
@@ -66,7 +65,7 @@ def fit_maxent(
     if max_iter < 1:
         raise ValueError(f"max_iter must be at least 1, not {max_iter}.")
     check_l2(l2)
-    X = X if is_traced(X) else check_features(X)
+    X = X if is_traced(X) else lean_features(X)
     y = check_evidence(y, n_classes, X.shape[0])
     solver = _ALGORITHMS[algorithm]
     if is_traced(X, y, l2):

@@ -14,7 +14,9 @@ from jinforeg.solvers.lbfgs import Evaluation, Minimum, minimise
 # Starting EM from zero falls into poor optima, so it starts from Naive and raises beta.
 BETAS = (0.0, 0.5, 0.75, 1.0)
 # Early stages only pick the basin.
-EARLY_TOL = 1e-4
+EARLY_TOL = 3e-4
+# EM can creep, so its steps must get this much smaller than the error that is wanted.
+CREEP = 1e-2
 # Curvature, in rows, that keeps the step of a class with no probability left finite.
 LEAST_CURVATURE = 1e-6
 
@@ -42,7 +44,7 @@ def anneal(
     betas = jnp.array(BETAS, start.dtype)
     settings = beta * betas, jnp.where(betas < 1, EARLY_TOL, tol)
     coefficients, (values, n_iters, converged) = jax.lax.scan(stage, start, settings)
-    return Descent(coefficients, values[-1:], n_iters.sum(), converged[-1])
+    return Descent(coefficients, values[-1][None], n_iters.sum(), converged[-1])
 
 
 @partial(jax.jit, static_argnames="max_iter")
@@ -54,14 +56,14 @@ def alternate(
     def step(state: tuple[Descent, jax.Array]) -> tuple[Descent, jax.Array]:
         old, log_q = state
         soft_labels = targets._replace(log_prior=log_q)
-        found = _descend(design, soft_labels, l2, 0.0, old.coefficients, tol, max_iter)
+        found = _descend(design, soft_labels, l2, 0.0, old.coefficients, CREEP * tol, max_iter)
         value = _evaluate(design, targets, l2, beta, found.point).value
         log_p = _log_proba(design, targets, found.point)
         q = annealed_e_step(log_p, targets.log_prior, beta, axis=0)[0]
         # How far q moved is how much the E-step lowered F, without subtracting two large numbers.
         shift = jnp.sum(targets.weight * jnp.sum((jnp.sqrt(q) - jnp.exp(log_q / 2)) ** 2, axis=0))
         trace = jnp.where(jnp.arange(max_iter) >= old.n_iter, value, old.trace)
-        converged = found.converged & (shift <= tol * (1 + value))
+        converged = found.converged & (shift <= CREEP * tol * (1 + value))
         return Descent(found.point, trace, old.n_iter + 1, converged), jnp.log(q)
 
     def unfinished(state: tuple[Descent, jax.Array]) -> jax.Array:
@@ -115,7 +117,8 @@ def _log_proba(design: Design, targets: Targets, coefficients: jax.Array) -> jax
 def _ridge(design: Design, l2: ArrayLike) -> jax.Array:
     """The L2 weight of each column. The bias has none."""
     n_columns = len(design.mean_square)
-    return (l2 * (jnp.arange(n_columns) < n_columns - 1)).astype(design.mean_square.dtype)[None, :]
+    ridge = jnp.where(jnp.arange(n_columns) < n_columns - 1, l2, 0)
+    return ridge.astype(design.mean_square.dtype)[None, :]
 
 
 def _zero_coefficients(design: Design, targets: Targets) -> jax.Array:

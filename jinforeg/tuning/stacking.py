@@ -30,7 +30,8 @@ from jinforeg.tuning.candidate_folds import FIRST_L2, Folds, canonical_order, ch
 SELECTION_ROWS = 10_000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
 KERNEL_ROWS = 100 * LANDMARKS
-SELECTION_TOL, FINAL_TOL = 1e-5, 1e-8
+# Held-out scores settle long before the coefficients do.
+SELECTION_TOL, FINAL_TOL = 1e-4, 1e-8
 # A class found in many sets is often there as a distractor, so its prior is scaled by its count to
 # this power. Picked with the true labels of lost, msrcv2 and birdsong.
 RARITY_EXPONENT = -0.25

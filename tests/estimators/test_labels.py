@@ -98,3 +98,8 @@ def test_another_marker_frees_minus_one():
 def test_errors_name_the_cause(y, options, message):
     with pytest.raises(ValueError, match=message):
         encode_labels(y, 3, **options)
+
+
+def test_too_many_classes_are_refused_before_the_matrix_is_made():
+    with pytest.raises(ValueError, match="100000 classes, past the limit"):
+        encode_labels(np.arange(100_000), 100_000)
