@@ -56,10 +56,6 @@ class Links:
             return self.sums(u) / self.degree[:, None]
         return self.members.product(self.weight, u) / self.own_degree[:, None]
 
-    def spread(self, amounts: jax.Array) -> jax.Array:
-        """One step of a random walk: each point hands what it holds to its links."""
-        return self.sums(amounts / self.degree[:, None])
-
     def region_means(self, u: jax.Array) -> jax.Array:
         """The mean of `u` over each point's own region, as the cover weighs its members."""
         return self.members.product(self.region_weight, u) if self.centred else self.means(u)
@@ -77,14 +73,14 @@ def link_weight(squared_distance: Any, reach: Any, other_reach: Any, xp: Any) ->
 
 
 def link_points(cover: Cover) -> Links:
-    """The links of a cover. Those of a neighbour cover are reweighted by their lengths."""
+    """The links of a cover, weighted by length in a neighbour cover and by degree in a graph."""
     members, holders = cover.members, cover.holders
     if cover.centred:
         centre = members.per_line(jnp.arange(members.n_rows, dtype=members.index.dtype))
         massive = members.per_line(cover.mass > 0)
         linked = (cover.weight > 0) & (members.index != centre[None, :]) & massive[None, :]
         by_length = cover.geometry is not None and cover.geometry.k is not None
-        weight = linked * (_length_weights(cover, linked) if by_length else cover.membership)
+        weight = linked * (_length_weights if by_length else _hub_weights)(cover, linked)
     else:
         weight = cover.weight * members.per_line(jnp.sqrt(cover.region_mass))[None, :]
 
@@ -120,3 +116,10 @@ def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
     reach = jnp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
     reach = jnp.where(reach > 0, reach, 1)
     return link_weight(squared, members.per_line(reach)[None, :], take(reach, members.index), jnp)
+
+
+def _hub_weights(cover: Cover, linked: jax.Array) -> jax.Array:
+    """Memberships over the root of both ends' degrees, so that hubs do not join all classes."""
+    members = cover.members
+    scale = ratio(1, jnp.sqrt(members.row_sums((linked * cover.membership).sum(axis=0))))
+    return cover.membership * members.per_line(scale)[None, :] * take(scale, members.index)

@@ -20,7 +20,7 @@ TEMPERATURE = 0.95
 START_SLOPE = 1.5
 # Rescalings that bring the start to the class prior.
 BALANCING_STEPS = 10
-N_SWEEPS = 40
+N_SWEEPS = 70
 # Keeps logarithms finite, and a class that evidence excludes out of reach of any multiplier.
 LEAST_PROBABILITY = 1e-12
 MAX_MULTIPLIER = 1e3

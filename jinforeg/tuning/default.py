@@ -13,8 +13,9 @@ from jinforeg.solvers.propagation import point_votes, potentials
 from jinforeg.solvers.sharpening import N_SWEEPS, check_prior, neighbour_beliefs, with_evidence
 from jinforeg.tuning.shares import estimate_shares
 
-# An estimated prior is held for these sweeps only, so that the cover can then overrule it.
-SWEEPS_HELD_AT_ESTIMATE = 15
+# An estimated prior is held at first only, so that the cover can then overrule it. Sweeps with
+# nothing held soon stop gaining.
+SWEEPS_HELD_AT_ESTIMATE, SWEEPS_AT_ESTIMATE = 15, 36
 
 
 class Classification(NamedTuple):
@@ -46,9 +47,7 @@ def classify(
 
 
 @jax.jit
-def classify_points(
-    links: Links, votes: jax.Array, prior: jax.Array, estimate: Any, n_held: Any
-) -> Classification:
+def classify_points(links: Links, votes: jax.Array, prior: jax.Array, estimate: Any) -> Classification:
     """`classify` on points, with `probs` as they are before each point's own evidence counts.
 
     `prior` is ignored where `estimate` is true. One program serves both, and every fold.
@@ -57,20 +56,17 @@ def classify_points(
     prior = lax.cond(
         estimate, lambda: estimate_shares(links, scores, possible, votes), lambda: prior
     )
-    beliefs = neighbour_beliefs(links, scores, possible, votes, prior, N_SWEEPS, n_held)
+    n_sweeps = jnp.where(estimate, SWEEPS_AT_ESTIMATE, N_SWEEPS)
+    n_held = jnp.where(estimate, SWEEPS_HELD_AT_ESTIMATE, N_SWEEPS)
+    beliefs = neighbour_beliefs(links, scores, possible, votes, prior, n_sweeps, n_held)
     return Classification(beliefs, prior, possible.any(axis=1), converged, n_iter)
-
-
-def sweeps_held(prior: Any) -> int:
-    """For how many sweeps the shares are held, at a given `prior` or at an estimate of it."""
-    return SWEEPS_HELD_AT_ESTIMATE if prior is None else N_SWEEPS
 
 
 @jax.jit
 def _classify(cover: Cover, evidence: jax.Array, prior: jax.Array | None) -> Classification:
     votes = point_votes(cover, evidence)
     given = jnp.zeros_like(votes[0]) if prior is None else prior.astype(votes.dtype)
-    result = classify_points(link_points(cover), votes, given, prior is None, sweeps_held(prior))
+    result = classify_points(link_points(cover), votes, given, prior is None)
     probs = with_evidence(cover, result.probs, evidence)
     valid = result.converged & jnp.isfinite(probs).all()
     return result._replace(probs=probs, reached=cover.to_rows(result.reached), converged=valid)

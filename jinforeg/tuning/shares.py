@@ -10,6 +10,8 @@ from jinforeg.solvers.sharpening import normalised
 # Walk steps shared by the labels of a class: a lone label must probe a wide patch, to say more
 # about its class than about its own spot.
 PATCH_STEPS = 50
+# Scores beyond this are spikes at weakly linked labels, which would set the split alone.
+MAX_SCORE = 3.0
 # The walk along neighbour lists: its length, and its chance of going on at each step.
 DRIFT_STEPS = 40
 DRIFT_PERSISTENCE = 0.98
@@ -38,9 +40,14 @@ def estimate_shares(
     present = counts > 0
     per_class = counts.sum() / present.sum()
     steps = jnp.ceil(PATCH_STEPS / per_class).astype(jnp.int32)
-    patches = lax.fori_loop(0, steps, lambda _, u: links.spread(u), ratio(votes, counts[None, :]))
+    # The first step goes both ways, so that a label which nobody lists still leaves its point.
+    degree = links.degree[:, None]
+    first = links.sums(votes / degree) / degree
+    patches = degree * lax.fori_loop(1, steps, lambda _, u: links.means(u), first)
+    patches = ratio(patches, patches.sum(axis=0, keepdims=True))
 
-    at_labels = jnp.matmul(patches.sum(axis=1), scores, precision=lax.Precision.HIGHEST)
+    bounded = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
+    at_labels = jnp.matmul(patches.sum(axis=1), bounded, precision=lax.Precision.HIGHEST)
     split = jnp.where(possible, scores - at_labels[None, :] / present.sum(), -jnp.inf)
     goals = patches * jnp.sqrt(counts)[None, :]
     drift = lax.fori_loop(

@@ -12,7 +12,7 @@ from jinforeg.evidence import has_evidence
 from jinforeg.progress import progress_bar
 from jinforeg.solvers.links import link_points
 from jinforeg.tuning.calibration import Calibration, fit_calibration
-from jinforeg.tuning.default import Classification, classify_points, sweeps_held
+from jinforeg.tuning.default import Classification, classify_points
 from jinforeg.tuning.diagnostics import HeldOut, label_folds
 
 N_FOLDS = 5
@@ -95,7 +95,7 @@ class Transduction:
         np.add.at(votes, self.labelled_points[shown], self.evidence[shown])
         estimate = self.given_prior is None
         prior = np.asarray(votes[0] if estimate else self.given_prior, votes.dtype)
-        result = classify_points(self.links, votes, prior, estimate, sweeps_held(self.given_prior))
+        result = classify_points(self.links, votes, prior, estimate)
         if not result.converged:
             message = f"Propagation had not settled after {result.n_iter} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
