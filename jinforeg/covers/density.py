@@ -70,7 +70,10 @@ def density_cover(
     [0.125, 0.375, 0.625, 0.875]
     """
     bounds = np.atleast_2d(np.asarray(bounds, float))
-    if bounds.shape not in ((1, 2), (2, 2)) or not (0 < np.diff(bounds)).all() & np.isfinite(bounds).all():
+    if (
+        bounds.shape not in ((1, 2), (2, 2))
+        or not (0 < np.diff(bounds)).all() & np.isfinite(bounds).all()
+    ):
         raise ValueError("bounds must be a finite (low, high) for each of one or two axes.")
     counts = np.broadcast_to(n_regions, len(bounds))
     if counts.dtype.kind not in "iu" or counts.min() < 1:
@@ -79,7 +82,9 @@ def density_cover(
         raise ValueError(f"overlap must lie strictly between 0 and 1, not {overlap}.")
     check_size(math.prod(2 * int(n) / (1 - overlap) for n in counts), "Use fewer regions.")
 
-    axes = [_intervals(*limits, count, overlap) for limits, count in zip(bounds, counts, strict=True)]
+    axes = [
+        _intervals(*limits, count, overlap) for limits, count in zip(bounds, counts, strict=True)
+    ]
     edges = [edges for edges, _ in axes]
     membership = scipy.sparse.csr_array(functools.reduce(scipy.sparse.kron, [m for _, m in axes]))
     membership.eliminate_zeros()
@@ -108,7 +113,9 @@ def evaluate_density(pdf: Callable[[np.ndarray], Any], points: np.ndarray) -> np
     """The density at each row of `points`, checked."""
     values = np.asarray(pdf(_flat(points)), float)
     if values.size not in (1, len(points)):
-        raise ValueError(f"pdf must give one value for each of {len(points)} points: {values.shape}.")
+        raise ValueError(
+            f"pdf must give one value for each of {len(points)} points: {values.shape}."
+        )
     values = np.broadcast_to(values.ravel(), len(points))
     for name, bad in (("NaN or infinite", ~np.isfinite(values)), ("negative", values < 0)):
         if bad.any():

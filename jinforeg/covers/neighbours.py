@@ -72,26 +72,25 @@ class NeighbourSearch:
         with progress_bar(n_queries, "neighbours") as bar:
             for start in range(0, n_queries, QUERY_BLOCK):
                 rows = np.arange(start, min(start + QUERY_BLOCK, n_queries))
-                bar_step = len(rows)
                 block = queries[start : start + QUERY_BLOCK]
                 candidates, rounding = self._candidates(block, count, large)
-                self._rank(queries, rows, candidates, own, found)
+                tied = self._rank(queries, rows, candidates, own, found)
                 reach = found.squared_distances[rows, -1]
-                rows = rows[(rounding > MAX_RELATIVE_ROUNDING * reach) | (candidates < 0).any(1)]
-                if rows.size:
-                    self._rank(queries, rows, self._in_float64(queries[rows], count), own, found)
-                bar.update(bar_step)
+                unsure = (rounding > MAX_RELATIVE_ROUNDING * reach) | (candidates < 0).any(axis=1)
+                if self.exact or not large or self._has_tree:
+                    unsure |= tied & (count < n_points)
+                if (rows := rows[unsure]).size:
+                    candidates = self._in_float64(queries[rows], min(4 * count, n_points))
+                    self._rank(queries, rows, candidates, own, found)
+                bar.update(block.shape[0])
         return found
 
     def _candidates(
         self, queries: Features, count: int, large: bool
     ) -> tuple[np.ndarray, np.ndarray | float]:
         """Likely neighbours, and the rounding error of the squared distances that chose them."""
-        if scipy.sparse.issparse(self.points):
+        if scipy.sparse.issparse(self.points) or self._has_tree:
             return self._in_float64(queries, count), 0.0
-        if self.points.shape[1] <= TREE_MAX_FEATURES:
-            workers = -1 if len(queries) > 1000 else 1  # Threads cost more than a few queries.
-            return self._tree.query(queries, count, workers=workers)[1].reshape(-1, count), 0.0
         narrow = self._narrowed(queries)
         if not large:
             candidates = faiss.knn(narrow, self._narrow, count)[1]
@@ -109,7 +108,8 @@ class NeighbourSearch:
         candidates: np.ndarray,
         own: bool,
         found: Neighbours,
-    ) -> None:
+    ) -> np.ndarray:
+        """Write these rows of `found`, and say where a tie may run on past the candidates."""
         if own:
             absent = (candidates != rows[:, None]).all(axis=1)
             candidates[absent, -1] = rows[absent]
@@ -124,12 +124,20 @@ class NeighbourSearch:
         order = np.argsort(key, axis=1, kind="stable")[:, : found.indices.shape[1]]
         found.indices[rows] = np.take_along_axis(candidates, order, axis=1)
         found.squared_distances[rows] = np.take_along_axis(squared, order, axis=1)
+        return np.take_along_axis(key, order[:, -1:], axis=1)[:, 0] == key.max(axis=1)
 
     def _in_float64(self, queries: Features, count: int) -> np.ndarray:
+        if self._has_tree:
+            workers = -1 if len(queries) > 1000 else 1  # Threads cost more than a few queries.
+            return self._tree.query(queries, count, workers=workers)[1].reshape(-1, count)
         centre = None if scipy.sparse.issparse(queries) else self._frame[0]
         points, queries = (X if centre is None else X - centre for X in (self.points, queries))
         search = NearestNeighbors(algorithm="brute").fit(points)
         return search.kneighbors(queries, count, return_distance=False)
+
+    @property
+    def _has_tree(self) -> bool:
+        return not scipy.sparse.issparse(self.points) and self.points.shape[1] <= TREE_MAX_FEATURES
 
     @functools.cached_property
     def _tree(self) -> KDTree:

@@ -164,6 +164,9 @@ def _connecting_radius(X: Features, centres: np.ndarray) -> float:
         ends = np.repeat(sources, k), targets[found.indices.ravel()]
         return np.stack([*ends, found.squared_distances.ravel()])
 
+    directions = [(everyone, centres)]
+    if len(centres) < len(everyone):
+        directions.append((centres, everyone))
     known = links(everyone, centres, 12)
     outward = known[2].reshape(len(everyone), -1)
     # Every point needs its nearest centre, and every point of a full cover its nearest other.
@@ -177,13 +180,13 @@ def _connecting_radius(X: Features, centres: np.ndarray) -> float:
         # Any two groups differ in some bit of their labels, so these splits find every exit.
         exits = np.hstack(
             [
-                links(everyone[side], centres[~side[centres]], 1)
+                links(sources[side[sources]], targets[~side[targets]], 1)
+                for sources, targets in directions
                 for bit in range(int(n_groups - 1).bit_length())
                 for side in ((group >> bit) & 1 == 0, (group >> bit) & 1 == 1)
             ]
         )
         shortest = np.full(n_groups, np.inf)
-        for end in exits[:2].astype(int):
-            np.minimum.at(shortest, group[end], exits[2])
+        np.minimum.at(shortest, group[exits[0].astype(int)], exits[2])
         bound = max(bound, shortest.max())
         known = np.hstack([known, exits[:, exits[2] <= bound]])

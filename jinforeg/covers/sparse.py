@@ -125,7 +125,7 @@ def _width(lengths: np.ndarray) -> int:
     longest = max(int(lengths.max()), 1)
     if lengths.min() == longest:
         return -(-longest // -(-longest // MAX_WIDTH))
-    return int(np.clip(4 * np.ceil(WIDTH_OVER_MEAN * lengths.mean() / 4), 4, MAX_WIDTH))
+    return int(np.clip(4 * np.round(WIDTH_OVER_MEAN * lengths.mean() / 4), 4, MAX_WIDTH))
 
 
 def _scaled(value: jax.Array, rows: jax.Array) -> jax.Array:

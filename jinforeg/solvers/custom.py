@@ -1,0 +1,90 @@
+"""The general route: any objective of the rows' distributions, by projected gradient."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jinforeg.checks import ConvergenceWarning, forbid_gradient, is_traced, refuse_rows
+from jinforeg.evidence import as_evidence, has_evidence
+from jinforeg.progress import elapsed_time
+from jinforeg.solvers.constraints import noisy_target, unequal_weights
+from jinforeg.solvers.jaxopt_tools import projected_gradient
+from jinforeg.solvers.solve import check_noise
+
+# Information has infinite curvature at zero, where a gradient method would stall.
+SMALLEST_PROBABILITY = 1e-6
+
+
+class CustomSolution(NamedTuple):
+    """The result of `minimize_on_simplices`; `gap` is a bound only for a convex objective."""
+
+    probs: jax.Array
+    objective: jax.Array
+    gap: jax.Array
+    converged: jax.Array
+    n_iter: jax.Array
+
+
+def minimize_on_simplices(
+    objective: Callable[[jax.Array], jax.Array],
+    y: Any,
+    *,
+    b: ArrayLike = 0.0,
+    n_classes: int | None = None,
+    tol: float = 1e-2,
+    max_iter: int = 20_000,
+) -> CustomSolution:
+    """Minimise `objective(p)` over one distribution per row, with `jaxopt.ProjectedGradient`.
+
+    Labelled rows of `y` are held as by `solve`'s `"fixed"` constraint; with no labels, every row
+    is free. The result counts as converged once `gap` is below `tol` times the objective's size.
+    The gap is loose: the error itself is nearer its square.
+
+    >>> from jinforeg import average_information, region_cover
+    >>> cover = region_cover([[1, 1, 0], [0, 1, 1]])
+    >>> found = minimize_on_simplices(lambda p: average_information(p, cover), [0, -1, 1], b=0.1)
+    >>> round(float(found.probs[1, 0]), 2)
+    0.5
+    """
+    check_noise(b)
+    evidence = as_evidence(y, n_classes)
+    if not is_traced(evidence):
+        refuse_rows(unequal_weights(evidence), "Weights are unequal", "Put priors in the objective.")
+
+    @jax.jit
+    def run(evidence: jax.Array, b: jax.Array) -> CustomSolution:
+        labelled, inside = has_evidence(evidence)[:, None], evidence > 0
+        start = jnp.where(labelled, noisy_target(evidence, b), 1 / evidence.shape[1])
+        free = ~labelled | (inside & (inside.sum(axis=1, keepdims=True) > 1))
+
+        def measured(p: jax.Array) -> tuple[jax.Array, jax.Array]:
+            value, gradient = jax.value_and_grad(objective)(p)
+            lowest = gradient.min(axis=1, keepdims=True, where=free, initial=jnp.inf)
+            return value, (p * (gradient - lowest)).sum(where=free)
+
+        first_gap = measured(start)[1]
+        unit = jnp.where(first_gap > 0, first_gap, 1)
+
+        def scaled(p: jax.Array) -> jax.Array:
+            # Momentum can step outside the simplex; the gradient there is that of its edge.
+            inner = jnp.where(free, jnp.maximum(p, SMALLEST_PROBABILITY), p)
+            return objective(p + jax.lax.stop_gradient(inner - p)) / unit
+
+        step_tol = 1e-3 * tol / len(start) ** 0.5
+        p, n_iter = projected_gradient(scaled, start, free, SMALLEST_PROBABILITY, step_tol, max_iter)
+        p = forbid_gradient(p, "minimize_on_simplices has no gradient. Use solve.")
+        value, gap = measured(p)
+        converged = gap <= tol * jnp.maximum(jnp.abs(value), tol * first_gap)
+        valid = (b >= 0) & (b < 0.5) & ~unequal_weights(evidence).any()
+        return CustomSolution(p, value, gap, converged & valid, n_iter)
+
+    with elapsed_time("projected gradient"):
+        found = jax.block_until_ready(run(evidence, jnp.asarray(b, float)))
+    if not is_traced(found) and not found.converged:
+        message = f"No convergence in {found.n_iter} iterations; the gap is {found.gap:.2g}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return found

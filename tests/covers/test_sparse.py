@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+import scipy.sparse
+
+from jinforeg import graph_cover, region_cover
+
+
+@pytest.mark.parametrize("density", [0.02, 0.6])
+def test_both_products_match_scipy_with_hubs_and_empty_rows(density):
+    rng = np.random.default_rng(0)
+    membership = rng.random((90, 150)) * (rng.random((90, 150)) < density)
+    membership[3], membership[:, 7] = 1, 1
+    membership[5] = 0
+    cover = region_cover(membership)
+    W = membership / np.maximum(membership.sum(axis=1, keepdims=True), 1e-30)
+    u = rng.normal(size=(len(cover.mass), 3)).astype("f")
+    v = rng.normal(size=(len(cover.variance), 3)).astype("f")
+    point, region = np.asarray(cover.rows.point), np.asarray(cover.rows.region)
+    np.testing.assert_allclose(np.asarray(cover.region_means(u))[region], W @ u[point], atol=1e-5)
+    np.testing.assert_allclose(np.asarray(cover.point_sums(v))[point], W.T @ v[region], atol=1e-5)
+
+
+def test_a_hub_costs_memory_in_proportion_to_its_memberships():
+    n = 20_000
+    star = scipy.sparse.coo_array((np.ones(n - 1), (np.zeros(n - 1), np.arange(1, n))), (n, n))
+    cover = graph_cover(star)
+    assert cover.weight.size + cover.holder_weight.size < 6 * 3 * n
