@@ -1,5 +1,6 @@
 """Learning when labels are few or ambiguous."""
 
+from jinforeg import plot
 from jinforeg.checks import UnreachedWarning
 from jinforeg.covers.atoms import merge_atoms
 from jinforeg.covers.cover import Cover
@@ -15,3 +16,8 @@ from jinforeg.objectives.information import (
     region_information,
 )
 from jinforeg.solvers.solve import Solution, solve
+from jinforeg.solvers.continuum import ContinuumSolution, solve_continuum
+from jinforeg.solvers.custom import CustomSolution, minimize_on_simplices
+from jinforeg.tuning.selection import Selection, cross_validate_sweep
+from jinforeg.tuning.sweep import Sweep, sweep
+from jinforeg.objectives.free_energy import candidate_log_likelihood, free_energy

@@ -42,7 +42,9 @@ class CoarseSolve(NamedTuple):
     inverse: jax.Array  # with a last row and column of zeros, for points in no patch
 
     def __call__(self, residual: jax.Array) -> jax.Array:
-        sums = jax.ops.segment_sum(residual, self.patch, len(self.inverse), mode="promise_in_bounds")
+        sums = jax.ops.segment_sum(
+            residual, self.patch, len(self.inverse), mode="promise_in_bounds"
+        )
         return take(jnp.matmul(self.inverse, sums, precision=lax.Precision.HIGHEST), self.patch)
 
 

@@ -103,7 +103,9 @@ class Hessian:
             length = jnp.where(sound, size / curvature, 0)
             # Projecting again at every iteration keeps float32 from stalling.
             residual = self.as_residual(old.residual - length * bent)
-            new = _Iterate(old.solution + length * direction, residual, direction, size, old.count + 1)
+            new = _Iterate(
+                old.solution + length * direction, residual, direction, size, old.count + 1
+            )
             return new, goal, sound & (size > goal)
 
         zero, one = jnp.zeros_like(right), jnp.ones((), right.dtype)

@@ -57,12 +57,16 @@ def minimise_maximum(
 
     def converged(state: _State) -> jax.Array:
         step = state.step
-        # Rounding p moves each I by about eps sqrt(I), which no weights can even out.
-        resolved = jnp.maximum(step.information - 8 * eps * (jnp.sqrt(step.information) + eps), 0)
         f = coefficient * step.information
-        primal = (1 - TIE_BREAK) * (coefficient * resolved).max() + (floor * f).sum()
-        excess = jnp.maximum(primal - (state.weights * f).sum(), 0)
-        return excess + step.decrement <= tol * step.value + noise
+        # Rounding p moves each I by about eps sqrt(I), which no weights can even out.
+        blur = coefficient * 4 * eps * (jnp.sqrt(step.information) + eps)
+        top = (f - blur).max()
+        excess = (1 - TIE_BREAK) * top + ((floor - state.weights) * f).sum()
+        optimal = jnp.maximum(excess, 0) + step.decrement <= tol * step.value + noise
+        # The objective hardly sees slack regions, yet p is wrong there until they weigh least.
+        slack = f + blur < (1 - jnp.sqrt(tol)) * top
+        overweight = slack & (state.weights > (1 + jnp.sqrt(tol)) * floor)
+        return optimal & ~overweight.any() & (step.movement <= jnp.sqrt(tol) / 8)
 
     def unfinished(state: _State) -> jax.Array:
         return ~converged(state) & (state.n_iter < max_iter) & jnp.isfinite(state.step.value)

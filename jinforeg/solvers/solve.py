@@ -84,7 +84,9 @@ def solve(
         b = _differentiable_above_zero(b) if is_traced(b) else b
 
     def run() -> Solution:
-        on_points = solve_points(cover.without_rows(), b, strength, *arguments, criterion, constraint)
+        on_points = solve_points(
+            cover.without_rows(), b, strength, *arguments, criterion, constraint
+        )
         return on_rows(on_points, cover.rows.point)
 
     if is_traced(cover, arguments, b, strength):
@@ -199,7 +201,9 @@ def solve_points(
 @jax.jit
 def on_rows(solution: Solution, point: jax.Array) -> Solution:
     """A solution on points, read at the given ones."""
-    return solution._replace(probs=take(solution.probs, point), reached=take(solution.reached, point))
+    return solution._replace(
+        probs=take(solution.probs, point), reached=take(solution.reached, point)
+    )
 
 
 def _scalar(value: Any, dtype: Any) -> Any:

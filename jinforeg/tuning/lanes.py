@@ -1,0 +1,140 @@
+"""Run a grid of solves through one compiled program, in chunks, on one device or a mesh."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jinforeg.covers.cover import Cover
+from jinforeg.progress import progress_bar
+from jinforeg.solvers.solve import Solution, on_rows, solve_points
+
+# Memberships times classes in the lanes of one call. A CPU runs them in turn, so this paces the
+# progress bar; an accelerator runs them at once, in about 2 GB.
+CHUNK_WORK = {"cpu": 1 << 20, "accelerator": 1 << 26}
+# XLA keeps smaller problems on one core, so chunks of them run in parallel threads.
+THREADED_MAX_WORK = 1 << 18
+
+
+class Task(NamedTuple):
+    """What all lanes share."""
+
+    cover: Cover
+    evidence: Any
+    point: Any
+    fold: Any  # per row of `evidence`; a lane hides the rows of its own fold
+    read: Any  # the points at which solutions are returned
+    tol: Any
+    max_iter: Any
+
+
+class Recipe(NamedTuple):
+    """What fixes the compiled program."""
+
+    criterion: str
+    constraint: str
+    reshape: Callable[[Cover, jax.Array], Cover] | None
+    score: Callable[[jax.Array], Any] | None
+    keep_probs: bool
+
+
+def run_lanes(
+    task: Task,
+    recipe: Recipe,
+    sizes: np.ndarray,
+    settings: tuple[np.ndarray, np.ndarray, np.ndarray],
+    mesh: Mesh | None,
+) -> tuple[Solution, Any]:
+    """Solutions and scores on the host, with axes `(sizes, b, strength, fold)`.
+
+    `sizes` are the radii or values of `k`, and `settings` the other three axes.
+    """
+    grid_shape = tuple(len(axis) for axis in settings)
+    lanes = [axis.ravel() for axis in np.meshgrid(*settings, indexing="ij")]
+    n_lanes, n_devices = len(lanes[0]), 1 if mesh is None else mesh.size
+    on_cpu = (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
+    work = task.cover.weight.size * task.evidence.shape[1]
+    most = max(CHUNK_WORK["cpu" if on_cpu else "accelerator"] // work, 1)
+    n_chunks = min(max(-(-n_lanes // most), -(-n_devices // len(sizes))), n_lanes)
+    # A group is one size and one chunk of lanes. Short ones repeat their last lane or group.
+    chunks = _filled(n_lanes, -(-n_lanes // n_chunks))
+    calls = _filled(len(sizes) * len(chunks), n_devices)
+    if mesh is not None:
+        mesh = Mesh(mesh.devices.ravel(), ("lanes",))
+        task = jax.device_put(jax.device_get(task), NamedSharding(mesh, PartitionSpec()))
+
+    def call(groups: np.ndarray) -> Any:
+        size, chunk = np.divmod(groups, len(chunks))
+        group_lanes = [axis[chunks[chunk]] for axis in lanes]
+        return jax.device_get(solve_groups(task, sizes[size], group_lanes, recipe, on_cpu, mesh))
+
+    results = None
+    threaded = on_cpu and mesh is None and work <= THREADED_MAX_WORK
+    with (
+        progress_bar(len(calls), "sweep") as bar,
+        ThreadPoolExecutor(os.cpu_count() if threaded else 1) as pool,
+    ):
+        # JAX's precision setting is per thread, and only one thread should compile.
+        x64 = jax.config.read("jax_enable_x64")
+        first = call(calls[0])
+        rest = pool.map(lambda groups: _with_precision(x64, call, groups), calls[1:])
+        for groups in calls:
+            part = first if results is None else next(rest)
+            if results is None:
+                results = jax.tree.map(
+                    lambda x: np.empty((len(sizes), n_lanes, *x.shape[2:]), x.dtype), part
+                )
+            size, chunk = np.divmod(groups, len(chunks))
+            for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+                whole[size[:, None], chunks[chunk]] = piece
+            bar.update()
+    return jax.tree.map(lambda x: x.reshape(len(sizes), *grid_shape, *x.shape[2:]), results)
+
+
+@functools.partial(jax.jit, static_argnames=("recipe", "in_turn", "mesh"))
+def solve_groups(
+    task: Task, sizes: jax.Array, lanes: Any, recipe: Recipe, in_turn: bool, mesh: Mesh | None
+) -> Any:
+    """One group on each device: reshape the cover once, and solve the group's lanes on it."""
+
+    def group(task: Task, size: jax.Array, lanes: Any) -> Any:
+        cover = task.cover if recipe.reshape is None else recipe.reshape(task.cover, size[0])
+
+        def lane(setting: Any) -> Any:
+            b, strength, fold = setting
+            evidence = task.evidence * (task.fold != fold)[:, None]
+            arguments = evidence, task.point, task.tol, task.max_iter
+            found = solve_points(cover, b, strength, *arguments, recipe.criterion, recipe.constraint)
+            found = on_rows(found, task.read)
+            score = None if recipe.score is None else recipe.score(found.probs)
+            return found if recipe.keep_probs else found._replace(probs=None, reached=None), score
+
+        # Batched lanes all wait for the slowest, which only pays on an accelerator.
+        own = [axis[0] for axis in lanes]
+        results = jax.lax.map(lane, own) if in_turn else jax.vmap(lane)(own)
+        if mesh is None:
+            return jax.tree.map(lambda x: x[None], results)
+        return jax.lax.all_gather(results, "lanes")
+
+    if mesh is None:
+        return group(task, sizes, lanes)
+    shared, split = PartitionSpec(), PartitionSpec("lanes")
+    spread = jax.shard_map(
+        group, mesh=mesh, in_specs=(shared, split, split), out_specs=shared, check_vma=False
+    )
+    return spread(task, sizes, lanes)
+
+
+def _filled(count: int, width: int) -> np.ndarray:
+    """The indices below `count` in rows of `width`, the last repeated to fill its row."""
+    return np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+
+
+def _with_precision(x64: bool, function: Callable, argument: Any) -> Any:
+    with jax.enable_x64(x64):
+        return function(argument)
