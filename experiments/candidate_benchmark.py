@@ -45,7 +45,7 @@ def on_votes(data: dict[str, np.ndarray]) -> dict[str, str]:
     """Accuracy on the test set."""
     votes = data["votes"]
     tie_break = np.random.default_rng(0).random(votes.shape) / 2
-    smoothed = evidence_from_votes([dict(enumerate(row)) for row in votes])[1]
+    smoothed = evidence_from_votes([dict(enumerate(row)) for row in votes], smoothing=0.1)[1]
     fits = {
         "logistic regression on the majority": (logistic_regression, (votes + tie_break).argmax(1)),
         **{f"{name}, votes": (make, votes) for name, make in MODELS.items()},

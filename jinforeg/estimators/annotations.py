@@ -13,7 +13,7 @@ from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
 
 
 def evidence_from_votes(
-    votes: Any, *, smoothing: float = 0.1, classes: Any = None, unlabelled: Any = UNLABELLED
+    votes: Any, *, smoothing: float = 0.0, classes: Any = None, unlabelled: Any = UNLABELLED
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and `(1 - smoothing) * shares + smoothing / K` for each row with votes.
 
@@ -21,7 +21,7 @@ def evidence_from_votes(
     the usual markers for no answer. For counts, pass `{class: count}` mappings. Smoothing lets a
     model overrule annotators who all missed the truth (Jin and Ghahramani, sections 1 and 4).
 
-    >>> classes, evidence = evidence_from_votes([["a", "a", "b", "a"], ["b"], []], smoothing=0.0)
+    >>> classes, evidence = evidence_from_votes([["a", "a", "b", "a"], ["b"], []])
     >>> classes.tolist(), evidence.tolist()
     (['a', 'b'], [[0.75, 0.25], [0.0, 1.0], [0.0, 0.0]])
     """

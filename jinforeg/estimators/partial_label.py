@@ -3,22 +3,17 @@
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jinforeg.covers.features import Features
+from jinforeg.covers.features import check_features
 from jinforeg.estimators.candidate_scores import covering_rate
 from jinforeg.estimators.labels import encode_labels
 from jinforeg.evidence import UNLABELLED, has_evidence
-from jinforeg.models.feature_maps import WIDE_COLUMNS
-from jinforeg.solvers.design import lean_features
+from jinforeg.solvers.design import training_features
 from jinforeg.solvers.maxent import check_l2, final_beta
 from jinforeg.tuning.stacking import fit_stack
-
-# Narrow sparse data is made dense up to this many entries (1 GB), and so gets every model.
-DENSE_ENTRIES = 1 << 27
 
 
 class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
@@ -84,9 +79,8 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"model must be 'auto' or 'linear', not {self.model!r}.")
         if self.l2 is not None:
             check_l2(self.l2)
-        X = self._features(X, reset=True)
-        is_narrow = X.shape[1] <= WIDE_COLUMNS and X.shape[0] * X.shape[1] <= DENSE_ENTRIES
-        X = X.toarray() if scipy.sparse.issparse(X) and is_narrow else X
+        given, X = X, training_features(X)
+        validate_data(self, given, skip_check_array=True)
         classes, evidence = encode_labels(
             y, X.shape[0], classes=self.classes, unlabelled=self.unlabelled
         )
@@ -107,7 +101,9 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities. Far outside the training data they fall to the class shares."""
         check_is_fitted(self)
-        return self.mixture_.proba(self._features(X, reset=False))
+        checked = check_features(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return self.mixture_.proba(checked)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row."""
@@ -122,11 +118,6 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
-
-    def _features(self, X: Any, reset: bool) -> Features:
-        checked = lean_features(X)
-        validate_data(self, X, reset=reset, skip_check_array=True)
-        return checked
 
 
 def _disambiguated(p: np.ndarray, evidence: np.ndarray, beta: float) -> np.ndarray:

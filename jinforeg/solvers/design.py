@@ -16,6 +16,9 @@ from jinforeg.models.linear import LinearModel, matmul
 from jinforeg.models.mixture import row_blocks
 from jinforeg.padding import pad_rows, padded_size
 
+# Narrow sparse data is made dense up to this many entries (1 GB), which lets it be whitened.
+DENSE_ENTRIES = 1 << 27
+
 
 class Entries(NamedTuple):
     """The entries of a sparse matrix, padded with zeros."""
@@ -68,9 +71,12 @@ class Targets(NamedTuple):
     weight: Any  # (rows,); zero on rows without evidence, on padding and on held-out rows
 
 
-def lean_features(X: Any) -> Features:
-    """`check_features`, but a float32 array is not kept twice: views widen it block by block."""
+def training_features(X: Any) -> Features:
+    """Checked features: dense unless wide or huge, and in float32 if they came so."""
     checked = check_features(X)
+    n_rows, n_columns = checked.shape
+    if scipy.sparse.issparse(checked) and n_columns <= min(WIDE_COLUMNS, DENSE_ENTRIES / n_rows):
+        return checked.toarray()
     return X if type(X) is np.ndarray and X.dtype == np.float32 else checked
 
 

@@ -53,7 +53,8 @@ def fit_em(
 
     Weights are the leaves of `params` with two axes or more. `method="em"` starts from Naive and
     anneals. `penalty` lets rows without evidence shape the model (Szummer and Jaakkola, eq. 7): a
-    cover of the rows adds `average_information`, and `"fisher"` adds `fisher_information`.
+    cover of the rows adds `average_information`, and `"fisher"` adds `fisher_information`. It
+    reaches its full strength when the annealing ends.
 
     Batches are drawn with replacement; `batch_size=None` takes all rows. `mesh` spreads the rows
     over its devices. `params`, `X`, `y`, `l2`, `strength` and `seed` may be traced. Calls with the
@@ -79,7 +80,7 @@ def fit_em(
     rows = None if mesh is None else NamedSharding(mesh, PartitionSpec("rows"))
     plan = Plan(apply, optimizer, n_steps, batch_size, penalty == "fisher", rows)
     problem = Problem(X, y, n_rows, regions, strength, l2, final_beta(method), seed)
-    if is_traced(params, problem):
+    if is_traced(params, problem, jax.device_put(0)):  # Inside jit even a constant is traced.
         state = train(plan, problem, params)
         return EMFit(state.params, state.trace)
     if mesh is None:

@@ -13,10 +13,11 @@ from jinforeg.checks import ConvergenceWarning, forbid_gradient, is_traced
 from jinforeg.evidence import as_evidence, has_evidence
 from jinforeg.models.linear import LinearModel
 from jinforeg.padding import padded_size
-from jinforeg.solvers.design import Design, Rotation, lean_features, make_design, make_targets
+from jinforeg.solvers.design import Design, Rotation, make_design, make_targets, training_features
 from jinforeg.solvers.maxent_steps import Descent, alternate, anneal
 
-MAX_ITER = 3000
+# Most fits take 100 to 300 evaluations; nearly unregularised separable ones take thousands.
+MAX_ITER = 20_000
 
 
 class MaxEntFit(NamedTuple):
@@ -65,7 +66,7 @@ def fit_maxent(
     if max_iter < 1:
         raise ValueError(f"max_iter must be at least 1, not {max_iter}.")
     check_l2(l2)
-    X = X if is_traced(X) else lean_features(X)
+    X = X if is_traced(X) else training_features(X)
     y = check_evidence(y, n_classes, X.shape[0])
     solver = _ALGORITHMS[algorithm]
     if is_traced(X, y, l2):

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jinforeg.checks import is_traced
 from jinforeg.objectives.free_energy import annealed_e_step
+from jinforeg.progress import progress_bar
 from jinforeg.solvers.design import Design, Targets
 from jinforeg.solvers.lbfgs import Evaluation, Minimum, minimise
 
@@ -30,21 +33,31 @@ class Descent(NamedTuple):
     converged: Any
 
 
-@jax.jit
 def anneal(
     design: Design, targets: Targets, l2: float, beta: float, tol: float, max_iter: int
 ) -> Descent:
     """Minimise the free energy with `q` eliminated, raising the exponent on `p` up to `beta`."""
 
-    def stage(start: jax.Array, setting: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
-        found = _descend(design, targets, l2, setting[0], start, setting[1], max_iter)
-        return found.point, (found.value, found.n_iter, found.converged)
+    def stage(last: Descent, setting: Any) -> tuple[Descent, None]:
+        return _stage(design, targets, l2, last, setting[0], setting[1], max_iter), None
 
-    start = _zero_coefficients(design, targets)
-    betas = jnp.array(BETAS, start.dtype)
-    settings = beta * betas, jnp.where(betas < 1, EARLY_TOL, tol)
-    coefficients, (values, n_iters, converged) = jax.lax.scan(stage, start, settings)
-    return Descent(coefficients, values[-1][None], n_iters.sum(), converged[-1])
+    descent = _before_any_step(design, targets, n_values=1)
+    settings = [(beta * share, EARLY_TOL if share < 1 else tol) for share in BETAS]
+    if is_traced(design, targets, l2):
+        return jax.lax.scan(stage, descent, jnp.array(settings))[0]
+    with progress_bar(len(settings), "Annealing") as bar:
+        for setting in settings:
+            descent = jax.block_until_ready(stage(descent, setting)[0])
+            bar.update()
+    return descent
+
+
+@jax.jit
+def _stage(
+    design: Design, targets: Targets, l2: float, last: Descent, beta: float, tol: float, limit: int
+) -> Descent:
+    found = _descend(design, targets, l2, beta, last.coefficients, tol, limit)
+    return Descent(found.point, found.value[None], last.n_iter + found.n_iter, found.converged)
 
 
 @partial(jax.jit, static_argnames="max_iter")
@@ -70,8 +83,7 @@ def alternate(
         descent = state[0]
         return ~descent.converged & (descent.n_iter < max_iter) & ~jnp.isnan(descent.trace[-1])
 
-    zeros = _zero_coefficients(design, targets)
-    start = Descent(zeros, jnp.zeros(max_iter, zeros.dtype), jnp.int32(0), jnp.array(False))
+    start = _before_any_step(design, targets, n_values=max_iter)
     return jax.lax.while_loop(unfinished, step, (start, targets.log_prior))[0]
 
 
@@ -121,5 +133,7 @@ def _ridge(design: Design, l2: ArrayLike) -> jax.Array:
     return ridge.astype(design.mean_square.dtype)[None, :]
 
 
-def _zero_coefficients(design: Design, targets: Targets) -> jax.Array:
-    return jnp.zeros((len(targets.log_prior), len(design.mean_square)), targets.log_prior.dtype)
+def _before_any_step(design: Design, targets: Targets, n_values: int) -> Descent:
+    dtype = targets.log_prior.dtype
+    coefficients = np.zeros((len(targets.log_prior), len(design.mean_square)), dtype)
+    return Descent(coefficients, np.zeros(n_values, dtype), np.int32(0), np.False_)

@@ -14,8 +14,6 @@ from jinforeg.padding import pad_rows, padded_size
 from jinforeg.solvers.design import Design, Entries, Targets, make_targets
 
 N_FOLDS = 5
-# Further folds change no choice once this many rows have been scored.
-ENOUGH_SCORED = 2000
 # Added to each likelihood, so that one row whose set misses the truth decides nothing.
 LIKELIHOOD_FLOOR = 1e-4
 # The search for the L2 weight starts here and moves by this factor, at most this often.
@@ -59,24 +57,28 @@ class Folds(NamedTuple):
             # No model can be judged on a row whose classes it has never seen.
             seen = evidence[~held_out].any(axis=0)
             rows = np.flatnonzero(held_out & evidence[:, seen].any(axis=1))
-            if rows.size and sum(map(len, scored)) < ENOUGH_SCORED:
+            if rows.size:
                 training.append(targets.weight * pad_rows(~held_out, len(targets.weight)))
                 scored.append(rows)
         return cls(evidence, targets, training, scored)
 
-    def likelihoods(self, design: Design, fit: Callable[[Targets], np.ndarray]) -> np.ndarray:
-        """`sum_y prior p` for each scored row, under the coefficients fitted without it."""
-        features = _on_host(design, len(self.targets.weight))
-        result = []
-        for weight, rows in zip(self.training, self.scored, strict=True):
-            coefficients = np.asarray(fit(self.targets._replace(weight=weight)), float)
-            p = softmax(features[rows] @ coefficients.T, axis=1)
-            result.append(np.sum(p * self.evidence[rows], axis=1))
-        return np.concatenate(result) + LIKELIHOOD_FLOOR
+    def first(self, n_rows: int) -> range:
+        """The fewest folds that score `n_rows` rows, or all of them."""
+        before = np.cumsum([0, *map(len, self.scored)])[:-1]
+        return range(np.count_nonzero(before < n_rows))
+
+    def likelihoods(
+        self, fold: int, design: Design, fit: Callable[[Targets], np.ndarray]
+    ) -> np.ndarray:
+        """`sum_y prior p` for the rows of a fold, under the coefficients fitted without them."""
+        coefficients = fit(self.targets._replace(weight=self.training[fold])).astype(float)
+        rows = self.scored[fold]
+        logits = _on_host(design, len(self.targets.weight))[rows] @ coefficients.T
+        return np.sum(softmax(logits, axis=1) * self.evidence[rows], axis=1) + LIKELIHOOD_FLOOR
 
 
-def choose_l2(likelihoods: Callable[[float], np.ndarray]) -> tuple[float, np.ndarray]:
-    """Climb to the L2 weight with the best held-out likelihoods, and return both."""
+def choose_l2(likelihoods: Callable[[float], np.ndarray]) -> float:
+    """Climb to the L2 weight with the best held-out likelihoods."""
     l2, best = FIRST_L2, likelihoods(FIRST_L2)
     for factor, least_gain in (1 / L2_FACTOR, LEAST_GAIN), (L2_FACTOR, 0.0):
         for _ in range(L2_STEPS):
@@ -86,7 +88,7 @@ def choose_l2(likelihoods: Callable[[float], np.ndarray]) -> tuple[float, np.nda
             l2, best = l2 * factor, trial
         if l2 != FIRST_L2:
             break
-    return l2, best
+    return l2
 
 
 def _on_host(design: Design, n_rows: int) -> Features:

@@ -28,6 +28,8 @@ from jinforeg.tuning.candidate_folds import FIRST_L2, Folds, canonical_order, ch
 
 # Choices are made on at most this many rows. The L2 weight is a prior, so it carries over to more.
 SELECTION_ROWS = 10_000
+# Folds are fitted until this many held-out rows have been scored. Mixing has more to estimate.
+ROWS_FOR_L2, ROWS_FOR_MIXING = 750, 2000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
 KERNEL_ROWS = 100 * LANDMARKS
 # Held-out scores settle long before the coefficients do.
@@ -122,20 +124,25 @@ def _choose(
     l2: float | None,
 ) -> list[_Choice]:
     """Score a maximum-entropy model on each view, and Gaussians too if there are several."""
-    if not folds.scored or (len(views) == 1 and l2 is not None):
+    if not folds.scored:
         return [_Choice(LINEAR, l2 or FIRST_L2)]
 
-    def score(view: str, l2: float | None) -> np.ndarray:
+    @cache
+    def on_fold(fold: int, view: str, l2: float | None) -> np.ndarray:
         design = design_of(view)[0]
-        return folds.likelihoods(design, partial(_fit, design, beta=beta, l2=l2))
+        return folds.likelihoods(fold, design, partial(_fit, design, beta=beta, l2=l2))
+
+    def score(n_rows: int, view: str, l2: float | None) -> np.ndarray:
+        return np.concatenate([on_fold(fold, view, l2) for fold in folds.first(n_rows)])
 
     scores = {}
     with progress_bar(len(views), "Comparing models") as bar:
         for view in views:
-            best_l2, best = choose_l2(partial(score, view)) if l2 is None else (l2, score(view, l2))
-            scores[_Choice(view, best_l2)] = best
-            if len(views) > 1:
-                scores[_Choice(view, None)] = score(view, None)
+            best_l2 = l2 or choose_l2(partial(score, ROWS_FOR_L2, view))
+            if len(views) == 1:
+                return [_Choice(view, best_l2)]
+            for setting in best_l2, None:
+                scores[_Choice(view, setting)] = score(ROWS_FOR_MIXING, view, setting)
             bar.update()
     weights = _weights_or_first(np.array(list(scores.values()))).tolist()
     return [choice._replace(weight=w) for choice, w in zip(scores, weights, strict=True) if w]

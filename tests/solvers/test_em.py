@@ -114,6 +114,14 @@ def test_a_mesh_spreads_the_rows_and_changes_no_result(monkeypatch, axis_types, 
     np.testing.assert_allclose(spread.params[0], alone.params[0], atol=1e-3)
 
 
+def test_a_mesh_works_under_jit():
+    def trace(mesh):
+        return fit_em(linear, ZEROS, X, SETS, ADAM, mesh=mesh).trace
+
+    mesh = jax.make_mesh((2,), ("data",))
+    np.testing.assert_allclose(jax.jit(lambda: trace(mesh))(), trace(None), atol=1e-3)
+
+
 def test_divergence_raises():
     with pytest.raises(FloatingPointError, match="diverged"):
         fit_em(linear, ZEROS, X, SETS, optax.sgd(1e3), l2=100.0)

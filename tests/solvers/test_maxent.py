@@ -76,7 +76,7 @@ def test_em_and_the_direct_fit_reach_the_same_value_on_separated_classes():
 def test_offsets_sparse_storage_and_unlabelled_rows_change_nothing():
     expected = fit_maxent(X, SETS).model.proba(X)
     np.testing.assert_allclose(fit_maxent(X + 1e6, SETS).model.proba(X + 1e6), expected, atol=1e-3)
-    sparse = scipy.sparse.csr_array(X)
+    sparse = scipy.sparse.csr_array(np.pad(X, ((0, 0), (2000, 0))))
     np.testing.assert_allclose(fit_maxent(sparse, SETS).model.proba(sparse), expected, atol=1e-3)
     more = fit_maxent(np.vstack([X, 5 * X[:4]]), np.vstack([SETS, np.ones((4, 4))]))
     np.testing.assert_allclose(more.model.proba(X), expected, atol=1e-3)

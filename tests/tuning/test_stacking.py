@@ -14,7 +14,7 @@ def test_mixture_weights_recover_the_shares_of_disjoint_experts():
 
 @pytest.mark.parametrize("best", [1 / 9, 3.0, 81.0])
 def test_the_l2_search_climbs_either_way(best):
-    l2, _ = choose_l2(lambda l2: np.exp(-(np.log([l2 / best]) ** 2)))
+    l2 = choose_l2(lambda l2: np.exp(-(np.log([l2 / best]) ** 2)))
     assert l2 == pytest.approx(best)
 
 
