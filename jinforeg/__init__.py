@@ -8,16 +8,74 @@ from jinforeg.covers.density import DensityCover, density_cover
 from jinforeg.covers.knn import knn_cover
 from jinforeg.covers.matrices import graph_cover, region_cover
 from jinforeg.covers.radius import connecting_radius, radius_cover, spaced_centres
+from jinforeg.estimators.annotations import evidence_from_hierarchy, evidence_from_votes
+from jinforeg.estimators.candidate_scores import candidate_likelihood_score, covering_rate
+from jinforeg.estimators.inforeg import InfoRegClassifier
+from jinforeg.estimators.partial_label import PartialLabelClassifier
+from jinforeg.estimators.splitting import LabelledKFold, hidden_label_score
 from jinforeg.evidence import as_evidence
 from jinforeg.objectives.fisher import fisher_information
-from jinforeg.objectives.information import (
-    average_information,
-    max_information,
-    region_information,
-)
-from jinforeg.solvers.solve import Solution, solve
+from jinforeg.objectives.free_energy import candidate_log_likelihood, e_step, free_energy
+from jinforeg.objectives.information import average_information, max_information, region_information
 from jinforeg.solvers.continuum import ContinuumSolution, solve_continuum
 from jinforeg.solvers.custom import CustomSolution, minimize_on_simplices
+from jinforeg.solvers.em import EMFit, fit_em
+from jinforeg.solvers.maxent import MaxEntFit, fit_maxent
+from jinforeg.solvers.propagation import Propagation, propagate
+from jinforeg.solvers.sharpening import sharpen
+from jinforeg.solvers.solve import Solution, solve
+from jinforeg.tuning.default import Classification, classify
 from jinforeg.tuning.selection import Selection, cross_validate_sweep
 from jinforeg.tuning.sweep import Sweep, sweep
-from jinforeg.objectives.free_energy import candidate_log_likelihood, free_energy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Classification",
+    "ContinuumSolution",
+    "Cover",
+    "CustomSolution",
+    "DensityCover",
+    "EMFit",
+    "InfoRegClassifier",
+    "LabelledKFold",
+    "MaxEntFit",
+    "PartialLabelClassifier",
+    "Propagation",
+    "Selection",
+    "Solution",
+    "Sweep",
+    "UnreachedWarning",
+    "as_evidence",
+    "average_information",
+    "candidate_likelihood_score",
+    "candidate_log_likelihood",
+    "classify",
+    "connecting_radius",
+    "covering_rate",
+    "cross_validate_sweep",
+    "density_cover",
+    "e_step",
+    "evidence_from_hierarchy",
+    "evidence_from_votes",
+    "fisher_information",
+    "fit_em",
+    "fit_maxent",
+    "free_energy",
+    "graph_cover",
+    "hidden_label_score",
+    "knn_cover",
+    "max_information",
+    "merge_atoms",
+    "minimize_on_simplices",
+    "plot",
+    "propagate",
+    "radius_cover",
+    "region_cover",
+    "region_information",
+    "sharpen",
+    "solve",
+    "solve_continuum",
+    "spaced_centres",
+    "sweep",
+]

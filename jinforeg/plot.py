@@ -96,7 +96,9 @@ def decision_map(
     image = colours[probs.argmax(axis=1)]
     image[:, 3] = 0.1 + 0.5 * np.clip((n_classes * probs.max(axis=1) - 1) / (n_classes - 1), 0, 1)
     extent = low[0], high[0], low[1], high[1]
-    ax.imshow(image.reshape(resolution, resolution, 4).swapaxes(0, 1), origin="lower", extent=extent)
+    ax.imshow(
+        image.reshape(resolution, resolution, 4).swapaxes(0, 1), origin="lower", extent=extent
+    )
     ax.scatter(*X.T, s=3, color="0.3", linewidths=0)
     if y is not None:
         evidence = as_evidence(y, n_classes, n_rows=len(X))

@@ -59,7 +59,7 @@ class DensityCover(Cover):
 def density_cover(
     pdf: Callable[[np.ndarray], Any], bounds: Any, n_regions: Any, overlap: float = 0.5
 ) -> DensityCover:
-    """Equal intervals or boxes that tile `bounds`, each sharing `overlap` of its side with the next.
+    """Equal intervals or boxes over `bounds`, each sharing `overlap` of its side with the next.
 
     `bounds` is `(low, high)` or one such pair per axis, and `n_regions` counts regions along each
     axis. `pdf` maps `m` points, of shape `(m,)` or `(m, 2)`, to `m` densities and need not be
@@ -72,7 +72,7 @@ def density_cover(
     bounds = np.atleast_2d(np.asarray(bounds, float))
     if (
         bounds.shape not in ((1, 2), (2, 2))
-        or not (0 < np.diff(bounds)).all() & np.isfinite(bounds).all()
+        or not (np.diff(bounds) > 0).all() & np.isfinite(bounds).all()
     ):
         raise ValueError("bounds must be a finite (low, high) for each of one or two axes.")
     counts = np.broadcast_to(n_regions, len(bounds))

@@ -53,7 +53,9 @@ def minimize_on_simplices(
     check_noise(b)
     evidence = as_evidence(y, n_classes)
     if not is_traced(evidence):
-        refuse_rows(unequal_weights(evidence), "Weights are unequal", "Put priors in the objective.")
+        refuse_rows(
+            unequal_weights(evidence), "Weights are unequal", "Put priors in the objective."
+        )
 
     @jax.jit
     def run(evidence: jax.Array, b: jax.Array) -> CustomSolution:
@@ -75,7 +77,9 @@ def minimize_on_simplices(
             return objective(p + jax.lax.stop_gradient(inner - p)) / unit
 
         step_tol = 1e-3 * tol / len(start) ** 0.5
-        p, n_iter = projected_gradient(scaled, start, free, SMALLEST_PROBABILITY, step_tol, max_iter)
+        p, n_iter = projected_gradient(
+            scaled, start, free, SMALLEST_PROBABILITY, step_tol, max_iter
+        )
         p = forbid_gradient(p, "minimize_on_simplices has no gradient. Use solve.")
         value, gap = measured(p)
         converged = gap <= tol * jnp.maximum(jnp.abs(value), tol * first_gap)

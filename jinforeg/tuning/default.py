@@ -47,7 +47,9 @@ def classify(
 
 
 @jax.jit
-def classify_points(links: Links, votes: jax.Array, prior: jax.Array, estimate: Any) -> Classification:
+def classify_points(
+    links: Links, votes: jax.Array, prior: jax.Array, estimate: Any
+) -> Classification:
     """`classify` on points, with `probs` as they are before each point's own evidence counts.
 
     `prior` is ignored where `estimate` is true. One program serves both, and every fold.

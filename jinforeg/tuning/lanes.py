@@ -109,7 +109,9 @@ def solve_groups(
             b, strength, fold = setting
             evidence = task.evidence * (task.fold != fold)[:, None]
             arguments = evidence, task.point, task.tol, task.max_iter
-            found = solve_points(cover, b, strength, *arguments, recipe.criterion, recipe.constraint)
+            found = solve_points(
+                cover, b, strength, *arguments, recipe.criterion, recipe.constraint
+            )
             found = on_rows(found, task.read)
             score = None if recipe.score is None else recipe.score(found.probs)
             return found if recipe.keep_probs else found._replace(probs=None, reached=None), score

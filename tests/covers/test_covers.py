@@ -77,7 +77,9 @@ def test_graph_cover_dense_sparse_or_directed():
 @given(st.integers(0, 1000), st.sampled_from([1, 2, 9]))
 def test_the_connecting_radius_is_the_spanning_tree_s_longest_link(seed, n_features):
     rng = np.random.default_rng(seed)
-    points = rng.normal(size=(120, n_features)) + 15 * rng.normal(size=(6, n_features)).repeat(20, 0)
+    points = rng.normal(size=(120, n_features)) + 15 * rng.normal(size=(6, n_features)).repeat(
+        20, 0
+    )
     distances = cdist(points, points)
     assert jr.connecting_radius(points) == pytest.approx(minimum_spanning_tree(distances).max())
     centres = rng.choice(120, 15, replace=False)

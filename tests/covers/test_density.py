@@ -53,7 +53,9 @@ def test_faint_tails_and_gaps_are_solved_too(criterion):
 
     def solved():
         cover = jr.density_cover(pdf, (-1, 1), 59)
-        return jr.solve(cover, cover.place_labels([-0.4, 0.45], [0, 1]), b=0.05, criterion=criterion)
+        return jr.solve(
+            cover, cover.place_labels([-0.4, 0.45], [0, 1]), b=0.05, criterion=criterion
+        )
 
     probs = solved().probs[:, 1]
     np.testing.assert_allclose(probs[:18], 0.05, atol=2e-3)

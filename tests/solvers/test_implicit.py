@@ -16,7 +16,9 @@ def assert_gradients_match_differences(make_loss, parameters):
         both = jax.jit(jax.value_and_grad(make_loss()))
         double = both(parameters)[1]
         for name, value in parameters.items():
-            step = 1e-5 * value * rng.uniform(0.5, 1, value.shape) * rng.choice([-1, 1], value.shape)
+            step = (
+                1e-5 * value * rng.uniform(0.5, 1, value.shape) * rng.choice([-1, 1], value.shape)
+            )
             up, down = (both({**parameters, name: value + side * step})[0] for side in (1, -1))
             expected = float(up - down) / 2
             assert abs(expected) > 1e-11, name

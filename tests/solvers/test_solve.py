@@ -137,7 +137,9 @@ def test_order_scale_and_class_names_change_nothing_and_do_not_recompile(compila
     order = np.random.default_rng(0).permutation(200)
     compilations.clear()
     for moved in (X * 1e-6, X * 1e6, X + 1e6):
-        probs = jr.solve(jr.knn_cover(moved[order], 8), np.where(y < 0, y, 1 - y)[order], b=0.1).probs
+        probs = jr.solve(
+            jr.knn_cover(moved[order], 8), np.where(y < 0, y, 1 - y)[order], b=0.1
+        ).probs
         np.testing.assert_allclose(np.asarray(probs)[:, ::-1], expected[order], atol=1e-4)
     jr.solve(jr.knn_cover(X[:-3], 8), y[:-3], b=0.2)
     assert "jit(solve_points)" not in compilations

@@ -25,7 +25,9 @@ def test_every_lane_equals_a_single_solve_and_all_compile_once(compilations):
             single = jr.solve(jr.radius_cover(X, RADII[j]), Y, b=B[i])
             np.testing.assert_allclose(found.probs[i, j], single.probs, atol=1e-4)
             np.testing.assert_array_equal(found.reached[i, j], single.reached)
-            assert found.objective[i, j] == pytest.approx(float(single.objective), rel=1e-4, abs=1e-9)
+            assert found.objective[i, j] == pytest.approx(
+                float(single.objective), rel=1e-4, abs=1e-9
+            )
 
 
 def test_k_and_strength_in_small_chunks_keeping_only_scores(monkeypatch):
@@ -65,7 +67,10 @@ def test_leave_one_out_scores_match_a_plain_loop_in_any_row_order():
     assert selection.log_likelihood_error[0, 1] == pytest.approx(error, abs=1e-4)
     assert selection.best == {"b": 0.05, "radius": 0.6}
 
-    order, grid = np.random.default_rng(0).permutation(60), {"b": B[1:], "radius": 0.6, "n_folds": 8}
+    order, grid = (
+        np.random.default_rng(0).permutation(60),
+        {"b": B[1:], "radius": 0.6, "n_folds": 8},
+    )
     renamed = np.where(Y < 0, Y, 1 - Y)
     one, other = (
         jr.cross_validate_sweep(*data, **{**grid, "n_folds": 3}).log_likelihood
