@@ -5,16 +5,15 @@ python -m experiments.candidate_benchmark FOLDER [--sets NAME ...]
 A set with only true labels gets two random distractors a row (one if it has three classes).
 """
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from experiments.candidate_sets import load_sets, print_table, random_distractors, ten_fold_accuracy
+from experiments.candidate_sets import random_distractors, ten_fold_accuracy
+from experiments.common import folder_parser, load_sets, print_table
 from jinforeg.estimators.annotations import evidence_from_votes
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 
@@ -33,7 +32,7 @@ def on_sets(data: dict[str, np.ndarray], max_rows: int) -> dict[str, str]:
     """10-fold accuracy."""
     rng = np.random.default_rng(0)
     rows = np.sort(rng.permutation(len(data["y"]))[:max_rows])
-    X, y = data["X"][rows].astype(np.float32), data["y"][rows]
+    X, y = data["X"][rows], data["y"][rows]
     given = data["candidates"][rows] if "candidates" in data else None
     given = random_distractors(y, min(2, y.max() - 1), rng) if given is None else given
     scores = {name: ten_fold_accuracy(make, X, given, y) for name, make in MODELS.items()}
@@ -59,9 +58,7 @@ def on_votes(data: dict[str, np.ndarray]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--sets", nargs="+", default=["lost", "msrcv2", "birdsong", "music"])
+    parser = folder_parser(__doc__, ["lost", "msrcv2", "birdsong", "music"])
     parser.add_argument("--max-rows", type=int, default=5000)
     arguments = parser.parse_args()
     for name, data in load_sets(arguments.folder, arguments.sets):

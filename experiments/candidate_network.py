@@ -3,15 +3,14 @@
 python -m experiments.candidate_network FOLDER
 """
 
-import argparse
 from itertools import pairwise
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 
-from experiments.candidate_sets import load_sets, print_table, random_distractors
+from experiments.candidate_sets import random_distractors
+from experiments.common import folder_parser, load_sets, print_table
 from jinforeg.covers.knn import knn_cover
 from jinforeg.solvers.em import fit_em
 
@@ -51,10 +50,9 @@ def measure(X: np.ndarray, y: np.ndarray) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    for name, data in load_sets(parser.parse_args().folder, ["optdigits"]):
-        print_table("test accuracy, %", {name: measure(data["X"].astype(np.float32), data["y"])})
+    arguments = folder_parser(__doc__, ["optdigits"]).parse_args()
+    for name, data in load_sets(arguments.folder, arguments.sets):
+        print_table("test accuracy, %", {name: measure(data["X"], data["y"])})
 
 
 if __name__ == "__main__":

@@ -1,20 +1,10 @@
 """Candidate sets made from true labels, as in section 5 of Jin and Ghahramani (2002)."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.model_selection import KFold
 from sklearn.naive_bayes import GaussianNB
-
-
-def load_sets(folder: Path, names: list[str]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
-    """The named `.npz` files of `folder`; absent ones are skipped."""
-    for name in names:
-        if (folder / f"{name}.npz").exists():
-            yield name, dict(np.load(folder / f"{name}.npz"))
-        else:
-            print(f"({name} is not in {folder}: skipped)")
 
 
 def random_distractors(y: np.ndarray, n_extra: int, rng: np.random.Generator) -> np.ndarray:
@@ -49,10 +39,3 @@ def ten_fold_accuracy(
     for train, test in KFold(10, shuffle=True, random_state=seed).split(X):
         right += np.sum(make().fit(X[train], given[train]).predict(X[test]) == y[test])
     return 100 * right / len(y)
-
-
-def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
-    """A Markdown table with one column for each data set."""
-    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    for row in dict.fromkeys(row for column in columns.values() for row in column):
-        print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |")

@@ -3,20 +3,14 @@
 python -m experiments.candidate_speed FOLDER [--million fit_maxent|linear|auto]
 """
 
-import argparse
-import resource
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from experiments.candidate_sets import load_sets, random_distractors
+from experiments.candidate_sets import random_distractors
+from experiments.common import folder_parser, load_sets, peak_gigabytes, timed, usual_time
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 from jinforeg.solvers.maxent import fit_maxent
 
@@ -38,14 +32,8 @@ def scikit_learn_em(X: np.ndarray, sets: np.ndarray) -> LogisticRegression:
             q, last = joint / joint.sum(axis=1, keepdims=True), likelihood
 
 
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
 def compare(X: np.ndarray, y: np.ndarray) -> None:
-    X = StandardScaler().fit_transform(X.astype(np.float32))
+    X = StandardScaler().fit_transform(X)
     sets = random_distractors(y, 2, np.random.default_rng(0))
     X, X_test, sets, _, _, y_test = train_test_split(X, sets, y, test_size=0.1, random_state=0)
     fits = {
@@ -59,7 +47,7 @@ def compare(X: np.ndarray, y: np.ndarray) -> None:
     }
     for name, fit in fits.items():
         first, proba = timed(fit)
-        again = min(timed(fit)[0] for _ in range(1 if first > 3 else 5))
+        again = usual_time(fit)
         accuracy = 100 * np.mean(proba(X_test).argmax(axis=1) == y_test)
         print(f"{name}: first {first:.2f} s, again {again:.3f} s, accuracy {accuracy:.1f}%")
 
@@ -76,18 +64,17 @@ def million_rows(route: str) -> None:
         model = PartialLabelClassifier(model=route)
         seconds, proba = timed(lambda: model.fit(X, sets).predict_proba)
     accuracy = 100 * np.mean(proba(X[:10_000]).argmax(axis=1) == y[:10_000])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB.
+    peak = peak_gigabytes()
     print(f"{route}: {seconds:.1f} s, process peak {peak:.2f} GB, accuracy {accuracy:.1f}%")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser = folder_parser(__doc__, ["pendigits"])
     parser.add_argument("--million", choices=["fit_maxent", "linear", "auto"])
     arguments = parser.parse_args()
     if arguments.million:
         return million_rows(arguments.million)
-    for _, data in load_sets(arguments.folder, ["pendigits"]):
+    for _, data in load_sets(arguments.folder, arguments.sets):
         compare(data["X"], data["y"])
 
 

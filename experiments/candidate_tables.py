@@ -3,21 +3,18 @@
 python -m experiments.candidate_tables FOLDER
 """
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from sklearn.naive_bayes import GaussianNB
 
 from experiments.candidate_sets import (
     guided_prior,
-    load_sets,
     naive_bayes_distractor,
-    print_table,
     random_distractors,
     ten_fold_accuracy,
 )
+from experiments.common import folder_parser, load_sets, print_table
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 
 SETS = ["ecoli5", "wine", "pendigits", "iris", "glass5"]
@@ -51,10 +48,9 @@ def measure(X: np.ndarray, y: np.ndarray) -> list[dict[str, str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    sets = load_sets(parser.parse_args().folder, SETS)
-    columns = {name: measure(data["X"].astype(np.float32), data["y"]) for name, data in sets}
+    arguments = folder_parser(__doc__, SETS).parse_args()
+    sets = load_sets(arguments.folder, arguments.sets)
+    columns = {name: measure(data["X"], data["y"]) for name, data in sets}
     for index, title in enumerate(TITLES):
         print_table(title, {name: tables[index] for name, tables in columns.items()})
 

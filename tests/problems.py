@@ -5,6 +5,7 @@ import scipy.sparse
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_moons
 
+from experiments.common import draw_per_class, only_labelled
 from experiments.reference import ReferenceCover
 from jinforeg import region_cover
 
@@ -40,6 +41,10 @@ def moons(n=200, labels=3, noise=0.1):
     for label in (0, 1):
         y[np.flatnonzero(truth == label)[:labels]] = label
     return X, y, truth
+
+
+def few_labels(truth, per_class, seed=0):
+    return only_labelled(truth, draw_per_class(truth, per_class, seed))
 
 
 def knn_membership(X, k):
