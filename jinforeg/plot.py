@@ -35,7 +35,7 @@ def cover(cover: Cover, X: Any = None, ax: Any = None) -> Any:
     members = _members(cover)
     regions = np.unique(np.linspace(0, cover.n_regions - 1, MAX_OUTLINES).astype(int))
     radius = None if cover.geometry is None else cover.geometry.radius
-    style = {"fill": False, "color": "0.4", "linewidth": 0.7}
+    style: dict[str, Any] = {"fill": False, "color": "0.4", "linewidth": 0.7}
     for count, region in enumerate(regions):
         inside = X[members[[region]].indices]
         if X.shape[1] == 1:

@@ -83,7 +83,7 @@ def density_cover(
     check_size(math.prod(2 * int(n) / (1 - overlap) for n in counts), "Use fewer regions.")
 
     axes = [
-        _intervals(*limits, count, overlap) for limits, count in zip(bounds, counts, strict=True)
+        _intervals(low, high, n, overlap) for (low, high), n in zip(bounds, counts, strict=True)
     ]
     edges = [edges for edges, _ in axes]
     membership = scipy.sparse.csr_array(functools.reduce(scipy.sparse.kron, [m for _, m in axes]))

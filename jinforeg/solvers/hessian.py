@@ -24,7 +24,7 @@ class _Iterate(NamedTuple):
     residual: jax.Array
     direction: jax.Array
     size: jax.Array
-    count: jax.Array
+    steps: jax.Array
 
 
 class Hessian:
@@ -94,7 +94,7 @@ class Hessian:
             smooth = self.to_root * self.coarse(self.p * self.to_root * old.residual)
             guess = self.as_change(old.residual / (self.metric + self.damping) + smooth)
             size = self.inner(old.residual, guess)
-            goal = jnp.where(old.count == 0, tolerance**2 * size, goal)
+            goal = jnp.where(old.steps == 0, tolerance**2 * size, goal)
             direction = guess + size / old.size * old.direction
             bent = self.times(direction)
             curvature = self.inner(direction, bent)
@@ -104,11 +104,11 @@ class Hessian:
             # Projecting again at every iteration keeps float32 from stalling.
             residual = self.as_residual(old.residual - length * bent)
             new = _Iterate(
-                old.solution + length * direction, residual, direction, size, old.count + 1
+                old.solution + length * direction, residual, direction, size, old.steps + 1
             )
             return new, goal, sound & (size > goal)
 
         zero, one = jnp.zeros_like(right), jnp.ones((), right.dtype)
         start = _Iterate(zero, right / unit, zero, one, jnp.int32(0)), one, jnp.array(True)
-        last, _, unfinished = lax.while_loop(lambda s: s[2] & (s[0].count < max_iter), step, start)
+        last, _, unfinished = lax.while_loop(lambda s: s[2] & (s[0].steps < max_iter), step, start)
         return last.solution * unit, ~unfinished

@@ -36,7 +36,7 @@ def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]
     )
 
     def with_parameters(parameters: dict[int, jax.Array]) -> Problem:
-        return structure.unflatten([parameters.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [parameters.get(i, x) for i, x in enumerate(leaves)])
 
     def carried(parameters: dict[int, jax.Array]) -> jax.Array:
         """`p`, moved just enough to meet the constraints at other parameters."""

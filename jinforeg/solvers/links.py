@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import PackedRows, take
@@ -18,6 +19,10 @@ LONGEST_LINK = 2.0
 ONE_WAY_WEIGHT = 0.25
 # Distances this close to a region's edge are inside it, whatever the rounding.
 EDGE_TOLERANCE = 1e-4
+# Scores beyond this are spikes at weakly linked labels, which say little about the rest.
+MAX_SCORE = 3.0
+# Steps that smooth what is left of those spikes, before the leak is measured.
+LEAK_STEPS = 3
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +64,20 @@ class Links:
     def region_means(self, u: jax.Array) -> jax.Array:
         """The mean of `u` over each point's own region, as the cover weighs its members."""
         return self.members.product(self.region_weight, u) if self.centred else self.means(u)
+
+    def leak(self, scores: jax.Array) -> jax.Array:
+        """The part of the class signal in `scores` that one step along the links loses.
+
+        It is below 0.01 where classes lie on thin sheets, and ten times that in a shapeless cloud.
+        """
+        degree = self.degree[:, None]
+        weight = degree * (self.mass > 0)[:, None]
+        start = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
+        start -= (weight * start).sum(axis=0, keepdims=True) / weight.sum()
+        u, moved = lax.fori_loop(
+            0, LEAK_STEPS + 1, lambda _, us: (us[1], self.sums(us[1]) / degree), (start, start)
+        )
+        return jnp.clip(ratio((weight * u * (u - moved)).sum(), (weight * u**2).sum()), 0, 1)
 
     def component_sums(self, u: jax.Array) -> jax.Array:
         """For each point, the sum of `u` over all that it is connected to."""

@@ -82,8 +82,9 @@ def newton_step(problem: Problem, p: jax.Array, value: jax.Array, patch: jax.Arr
         return ~falls & (size > SHORTEST_STEP)
 
     untried = jnp.array(2, p.dtype), p, value + jnp.inf, jnp.zeros_like(problem.coefficient)
-    _, *reached = lax.while_loop(too_long, attempt, untried)
-    return Step(*reached, jnp.where(solved, decrement, jnp.inf), jnp.abs(p * change).max())
+    _, moved, lower, information = lax.while_loop(too_long, attempt, untried)
+    known = jnp.where(solved, decrement, jnp.inf)
+    return Step(moved, lower, information, known, jnp.abs(p * change).max())
 
 
 def minimise_average(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> Optimum:

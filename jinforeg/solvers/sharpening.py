@@ -21,6 +21,9 @@ START_SLOPE = 1.5
 # Rescalings that bring the start to the class prior.
 BALANCING_STEPS = 10
 N_SWEEPS = 70
+# Where links leak this much a step, sweeps alone would wash the classes out and leave one to take
+# every row. The start then counts in full in each sweep; below this, by the square of the leak.
+FULL_LEAK = 0.12
 # Keeps logarithms finite, and a class that evidence excludes out of reach of any multiplier.
 LEAST_PROBABILITY = 1e-12
 MAX_MULTIPLIER = 1e3
@@ -41,10 +44,11 @@ def sharpen(
     Each sweep lowers the local information `sum_i KL(p_i || q_i)` (eq. 1), where `q_i` is the
     mean over the links of `i`, less `1 - temperature` times the global `I(x; y)`:
 
-        p_i = evidence_i * m * q_i ** (1 / temperature), normalised.
+        p_i = evidence_i * anchor_i * m * q_i ** (1 / temperature), normalised.
 
     The multipliers `m` hold the class shares at `class_prior` for the first `n_held` sweeps;
-    after those the shares are free. Rows that no evidence reaches get `class_prior`.
+    after those the shares are free. The anchor gives back what the links leak of the `scores`,
+    and is near one on well-separated classes. Rows that no evidence reaches get `class_prior`.
 
     >>> from jinforeg.covers.knn import knn_cover
     >>> from jinforeg.solvers.propagation import propagate
@@ -80,6 +84,7 @@ def check_prior(class_prior: Any, n_classes: int) -> Any:
 def neighbour_beliefs(
     links: Links,
     scores: jax.Array,
+    leak: jax.Array,
     possible: jax.Array,
     votes: jax.Array,
     prior: jax.Array,
@@ -98,23 +103,26 @@ def neighbour_beliefs(
         multiplier *= ratio(target, shares)
         return jnp.clip(multiplier, 1 / MAX_MULTIPLIER, MAX_MULTIPLIER)
 
-    def posterior(belief: jax.Array, multiplier: jax.Array) -> jax.Array:
-        return normalised(evidence * belief * multiplier[None, :])
+    def balance(_: jax.Array, multiplier: jax.Array) -> jax.Array:
+        return rebalanced(multiplier, normalised(evidence * start * multiplier[None, :]))
+
+    # Squashed, so that the spikes at the labels cannot overflow.
+    start = jnp.exp(START_SLOPE * jnp.clip(scores, -10, 10))
+    multiplier = lax.fori_loop(0, BALANCING_STEPS, balance, jnp.ones_like(prior))
+    odds = ratio(multiplier, target)
+    anchor = (start * (odds / odds.max())[None, :]) ** jnp.minimum(leak / FULL_LEAK, 1) ** 2
+    anchored = evidence * anchor
 
     def sweep(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         belief, multiplier = state
-        p = posterior(belief, multiplier)
+        p = normalised(anchored * belief * multiplier[None, :])
         multiplier = jnp.where(index == 0, 1, rebalanced(multiplier, p))
         belief = jnp.exp(jnp.log(links.means(p) + LEAST_PROBABILITY) / temperature)
         return belief, jnp.where(index < n_held, multiplier, 1)
 
-    # Squashed, so that the spikes at the labels cannot overflow.
-    start = jnp.exp(START_SLOPE * jnp.clip(scores, -10, 10))
-    multiplier = lax.fori_loop(
-        0, BALANCING_STEPS, lambda _, m: rebalanced(m, posterior(start, m)), jnp.ones_like(prior)
-    )
-    belief, multiplier = lax.fori_loop(0, n_sweeps, sweep, (start, multiplier))
-    return jnp.where(reached, normalised(possible * belief * multiplier[None, :]), prior[None, :])
+    belief, multiplier = lax.fori_loop(0, n_sweeps, sweep, (start / anchor, multiplier))
+    belief *= possible * anchor * multiplier[None, :]
+    return jnp.where(reached, normalised(belief), prior[None, :])
 
 
 def with_evidence(cover: Cover, beliefs: jax.Array, evidence: jax.Array) -> jax.Array:
@@ -135,7 +143,6 @@ def _sharpen(
     links, votes = link_points(cover), point_votes(cover, evidence)
     scores = cover.to_points(jnp.maximum(scores, -10).astype(votes.dtype))
     possible = links.component_sums(votes) > 0
-    beliefs = neighbour_beliefs(
-        links, scores, possible, votes, prior.astype(votes.dtype), *schedule
-    )
+    leak, prior = links.leak(possible * scores), prior.astype(votes.dtype)
+    beliefs = neighbour_beliefs(links, scores, leak, possible, votes, prior, *schedule)
     return with_evidence(cover, beliefs, evidence)

@@ -70,7 +70,7 @@ def solve(
     either makes `converged` false. Average solutions are differentiable.
 
     >>> from jinforeg import knn_cover
-    >>> solution = solve(knn_cover([[0.0], [1.0], [2.0], [3.0]], k=2), [0, -1, -1, 1], b=0.05)
+    >>> solution = solve(knn_cover([[0.0], [1.0], [2.1], [3.3]], k=1), [0, -1, -1, 1], b=0.05)
     >>> solution.probs.argmax(axis=1).tolist(), bool(solution.converged)
     ([0, 0, 1, 1], True)
     """

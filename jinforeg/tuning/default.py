@@ -55,12 +55,13 @@ def classify_points(
     `prior` is ignored where `estimate` is true. One program serves both, and every fold.
     """
     (scores, converged, n_iter), possible = potentials(links, votes)
+    leak = links.leak(scores)
     prior = lax.cond(
-        estimate, lambda: estimate_shares(links, scores, possible, votes), lambda: prior
+        estimate, lambda: estimate_shares(links, scores, leak, possible, votes), lambda: prior
     )
     n_sweeps = jnp.where(estimate, SWEEPS_AT_ESTIMATE, N_SWEEPS)
     n_held = jnp.where(estimate, SWEEPS_HELD_AT_ESTIMATE, N_SWEEPS)
-    beliefs = neighbour_beliefs(links, scores, possible, votes, prior, n_sweeps, n_held)
+    beliefs = neighbour_beliefs(links, scores, leak, possible, votes, prior, n_sweeps, n_held)
     return Classification(beliefs, prior, possible.any(axis=1), converged, n_iter)
 
 

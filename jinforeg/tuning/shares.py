@@ -4,14 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jinforeg.solvers.links import Links, ratio
+from jinforeg.solvers.links import MAX_SCORE, Links, ratio
 from jinforeg.solvers.sharpening import normalised
 
 # Walk steps shared by the labels of a class: a lone label must probe a wide patch, to say more
 # about its class than about its own spot.
 PATCH_STEPS = 50
-# Scores beyond this are spikes at weakly linked labels, which would set the split alone.
-MAX_SCORE = 3.0
 # The walk along neighbour lists: its length, and its chance of going on at each step.
 DRIFT_STEPS = 40
 DRIFT_PERSISTENCE = 0.98
@@ -27,7 +25,7 @@ MEDIAN_TO_DEVIATION = 1.48
 
 
 def estimate_shares(
-    links: Links, scores: jax.Array, possible: jax.Array, votes: jax.Array
+    links: Links, scores: jax.Array, leak: jax.Array, possible: jax.Array, votes: jax.Array
 ) -> jax.Array:
     """The share of each class among the points that evidence reaches.
 
@@ -56,7 +54,8 @@ def estimate_shares(
     drift = jnp.where(drift.any(axis=1, keepdims=True), drift, split)
 
     mass = normalised(links.mass * possible.any(axis=1))
-    trust = 1 / (1 + per_class / EQUAL_TRUST_LABELS)
+    # A walk that forgets its class on the way ends at the hubs, wherever it began.
+    trust = (1 - leak) ** (DRIFT_STEPS // 2) / (1 + per_class / EQUAL_TRUST_LABELS)
     reading = trust * _log_claims(drift, mass) + (1 - trust) * _log_claims(split, mass)
     return _shrunk(reading, counts, LOG_SHARE_NOISE**2 / per_class)
 

@@ -114,7 +114,8 @@ def make_grid(
     if np.ndim(strength):
         axes["strength"] = _axis("strength", strength)
 
-    cover, reshape = X, None
+    cover = X
+    reshape: Any = None
     sizes = next(iter(sized.values()), np.zeros(1))
     if radius is not None:
         reshape = Cover.with_radius

@@ -88,7 +88,7 @@ class Transduction:
     @property
     def class_prior(self) -> np.ndarray:
         prior = self.result.class_prior if self.given_prior is None else self.given_prior
-        return prior / prior.sum(dtype=np.float64)
+        return np.divide(prior, np.sum(prior, dtype=float))
 
     def _run(self, shown: np.ndarray) -> Classification:
         votes = np.zeros((len(self.links.mass), self.evidence.shape[1]), self.links.mass.dtype)

@@ -1,6 +1,5 @@
 import pickle
 import tracemalloc
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits, load_wine, make_blobs
 from sklearn.decomposition import PCA
 from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -130,6 +130,14 @@ def test_a_rare_class_stays_rare_with_equally_many_labels():
     assert np.mean(found == truth) > 0.95
 
 
+@pytest.mark.parametrize("sizes", [[360] * 5, [1440, 180, 60, 60, 60]])
+def test_classes_in_a_shapeless_cloud_are_not_washed_out(sizes):
+    cloud, truth = make_blobs(sizes, n_features=50, cluster_std=12, random_state=1)
+    y = few_labels(truth, 5)
+    supervised = NearestCentroid().fit(cloud[y >= 0], y[y >= 0]).score(cloud, truth)
+    assert np.mean(InfoRegClassifier().fit_predict(cloud, y) == truth) > supervised
+
+
 def test_a_given_prior_sets_the_shares_where_the_data_has_no_gap():
     square = np.random.default_rng(0).random((200, 2))
     y = np.full(200, -1)
@@ -226,7 +234,5 @@ def test_bad_input_names_its_cause(options, features, y, message):
 
 
 def test_scikit_learn_estimator_checks():
-    with warnings.catch_warnings(action="ignore"):
-        results = check_estimator(InfoRegClassifier(), on_fail=None)
-    failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
-    assert not failed
+    # One check uses -1 as a class, so the marker is turned off.
+    check_estimator(InfoRegClassifier(unlabelled=None), on_skip=None)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, make_blobs
+from sklearn.preprocessing import normalize
 
 import jinforeg as jr
 from tests.problems import few_labels, moons
@@ -40,14 +41,21 @@ def test_free_sweeps_of_sharpen_follow_a_plain_loop():
     cover, own = jr.knn_cover(X), dense_links(X)
     scores = np.random.default_rng(0).normal(size=(200, 2))
     evidence = np.where(Y[:, None] < 0, 1, jr.as_evidence(Y))
-    start, found = (
-        np.asarray(jr.sharpen(cover, scores, Y, [0.5, 0.5], n_sweeps=n, n_held=0, temperature=0.8))
-        for n in (1, 6)
-    )
-    p = start
-    for _ in range(5):
-        p = evidence * (own @ p) ** (1 / 0.8)
-        p /= p.sum(axis=1, keepdims=True)
+    found = jr.sharpen(cover, scores, Y, [0.5, 0.5], n_sweeps=6, n_held=0, temperature=0.8)
+    means, balanced = own / own.sum(axis=1, keepdims=True), np.exp(1.5 * scores)
+    multiplier = np.ones(2)
+    for _ in range(10):
+        multiplier /= normalize(evidence * balanced * multiplier, "l1").mean(axis=0)
+    links = own + own.T
+    degree = links.sum(axis=1, keepdims=True)
+    u = np.linalg.matrix_power(links / degree, 3) @ np.clip(scores, -3, 3)
+    u -= np.average(u, axis=0, weights=degree[:, 0])
+    leak = 1 - np.vdot(u, links @ u) / np.vdot(u, degree * u)
+    anchor = (balanced * multiplier) ** min(leak / 0.12, 1) ** 2
+    assert 0.02 < leak < 0.12
+    p = normalize(evidence * balanced * multiplier, "l1")
+    for _ in range(6):
+        p = normalize(evidence * anchor * (means @ p) ** (1 / 0.8), "l1")
     np.testing.assert_allclose(found, p, atol=1e-4)
 
 
