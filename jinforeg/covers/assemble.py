@@ -113,26 +113,23 @@ def assemble(
 
     component = np.arange(point_size, dtype=np.int32)
     component[:n_points] = _components(membership, mass)[point_order]
+    region_place = inverse_permutation(region_order)
+    given = region_place if given_region is None else region_place[given_region]
+    rows: Any = point_place[row_point], share.astype(dtype), given
     parts: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Cover))
     parts.update(
+        rows=RowMap(*rows),
         centred=_is_centred(membership),
         members=members,
         holders=holders,
         holder_slot=holder_slot,
         membership=slotted(membership.data),
         mass=pad_rows(mass[point_order].astype(dtype), point_size),
+        variance=pad_rows(variance[region_order].astype(dtype), region_size, 1),
+        component=component,
+        geometry=geometry,
     )
-    cover = with_weights(Cover(**parts))
-
-    region_place = inverse_permutation(region_order)
-    given = region_place if given_region is None else region_place[given_region]
-    rest: dict[str, Any] = {
-        "rows": RowMap(*jax.device_put((point_place[row_point], share.astype(dtype), given))),
-        "variance": pad_rows(variance[region_order].astype(dtype), region_size, 1),
-        "component": component,
-        "geometry": geometry,
-    }
-    return dataclasses.replace(cover, **jax.device_put(rest))
+    return jax.device_put(with_weights(Cover(**parts)))
 
 
 def membership_matrix(cover: Cover) -> scipy.sparse.csr_array:

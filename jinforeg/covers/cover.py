@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jinforeg.checks import forbid_gradient, is_traced
 from jinforeg.covers.geometry import Geometry, ball_membership, neighbour_membership
-from jinforeg.covers.sparse import PackedRows, take
+from jinforeg.covers.sparse import PackedRows, namespace, take
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +84,10 @@ class Cover:
         """`W' v`: for each point, the sum of `P(i|Q) v_Q` over its regions."""
         return self.holders.product(self.holder_weight, per_region)
 
+    def transposed(self, values: jax.Array) -> jax.Array:
+        """Values per slot of `members`, in the slots of `holders`."""
+        return take(namespace(values).pad(values.ravel(), (0, 1)), self.holder_slot)
+
     def least_nearby(self, ids: jax.Array) -> jax.Array:
         """For each point, the least of `ids` over itself and all that share a region with it."""
         none = jnp.iinfo(ids.dtype).max
@@ -105,7 +109,7 @@ class Cover:
 
     def with_membership(self, membership: jax.Array) -> Self:
         """New weights for the slots of `members`, zero in the empty ones. `V_Q` is kept."""
-        return _reconnected(with_weights(dataclasses.replace(self, membership=membership)))
+        return _reconnected(dataclasses.replace(self, membership=membership))
 
     def with_mass(self, mass: ArrayLike) -> Self:
         """New non-negative masses for the rows; may be traced and differentiated."""
@@ -167,28 +171,23 @@ def mass_shares(mass: jax.Array, point: jax.Array, per_point: jax.Array) -> jax.
     )
 
 
-@jax.jit
 def with_weights(cover: Any) -> Any:
     """Derive `P(i|Q)`, `M_Q` and `M*_Q` from the memberships and the masses."""
-    members, holders = cover.members, cover.holders
-
-    def transposed(values: jax.Array) -> jax.Array:
-        return take(jnp.append(values.ravel(), 0), cover.holder_slot)
-
+    members, holders, xp = cover.members, cover.holders, namespace(cover.membership)
     held = cover.membership * take(cover.mass, members.index)
-    overlap = holders.row_sums(transposed(cover.membership).sum(axis=0))  # N(i)
-    adjusted = held / take(jnp.where(overlap > 0, overlap, 1), members.index)
-    sums = jnp.stack([held, adjusted, (held > 0).astype(held.dtype)], axis=-1).sum(axis=0)
-    region_mass, adjusted_mass, size = members.row_sums(sums).T
-    weight = held / members.per_line(jnp.where(region_mass > 0, region_mass, 1))[None, :]
+    overlap = holders.row_sums(cover.transposed(cover.membership).sum(axis=0))  # N(i)
+    adjusted = held / take(xp.where(overlap > 0, overlap, 1), members.index)
+    sums = xp.stack([held, adjusted, (held > 0).astype(held.dtype)]).sum(axis=1)
+    region_mass, adjusted_mass, size = members.row_sums(sums.T).T
+    weight = held / members.per_line(xp.where(region_mass > 0, region_mass, 1))[None, :]
     return dataclasses.replace(
         cover,
         weight=weight,
-        holder_weight=transposed(weight),
+        holder_weight=cover.transposed(weight),
         region_mass=region_mass,
         adjusted_mass=adjusted_mass,
         # NaN marks an invalid traced setting, and must reach the results.
-        informative=(size > 1) | jnp.isnan(region_mass),
+        informative=(size > 1) | xp.isnan(region_mass),
     )
 
 
@@ -215,7 +214,8 @@ def _remeasured(cover: Any, geometry: Geometry | None, membership: jax.Array) ->
 
 @jax.jit
 def _reconnected(cover: Any) -> Any:
-    """Find the components by hooking and pointer jumping, in logarithmically many rounds."""
+    """Reweigh, and find the components by hooking and pointer jumping, in few rounds."""
+    cover = with_weights(cover)
 
     def hook(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         root = state[0]

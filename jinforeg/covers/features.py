@@ -13,8 +13,8 @@ from jinforeg.checks import is_traced, refuse_rows
 Features = Any
 # Entries in one block of host work: large enough for NumPy, small enough for the cache.
 BLOCK_ENTRIES = 1 << 17
-# Rows enough to estimate a centre or a scale.
-SAMPLE_ROWS = 2048
+# Rows enough to estimate a scale, and a centre.
+SAMPLE_ROWS, MIDDLE_ROWS = 2048, 64
 
 
 class Points(NamedTuple):
@@ -100,7 +100,7 @@ def sample_rows(X: Features, size: int = SAMPLE_ROWS) -> Features:
 
 def middle(X: np.ndarray) -> np.ndarray:
     """A centre of the rows that no outlier moves."""
-    return np.median(sample_rows(X), axis=0)
+    return np.median(sample_rows(X, MIDDLE_ROWS), axis=0)
 
 
 def squared_norms(X: Features) -> np.ndarray:

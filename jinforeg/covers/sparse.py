@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,17 +38,23 @@ class PackedRows:
         """Each row's value, repeated for each of its lines."""
         if not self.overflow_row.size:
             return per_row
-        return jnp.concatenate([per_row, take(per_row, self.overflow_row)])
+        return namespace(per_row).concatenate([per_row, take(per_row, self.overflow_row)])
 
     def row_sums(self, per_line: jax.Array) -> jax.Array:
         """The sum over each row's lines."""
-        first, rest = per_line[: self.n_rows], per_line[self.n_rows :]
-        return first.at[self.overflow_row].add(rest, mode="promise_in_bounds")
+        return self._combined(per_line, "add")
 
     def row_minima(self, per_line: jax.Array) -> jax.Array:
         """The minimum over each row's lines."""
+        return self._combined(per_line, "min")
+
+    def _combined(self, per_line: Any, how: str) -> Any:
         first, rest = per_line[: self.n_rows], per_line[self.n_rows :]
-        return first.at[self.overflow_row].min(rest, mode="promise_in_bounds")
+        if namespace(per_line) is jnp:
+            return getattr(first.at[self.overflow_row], how)(rest, mode="promise_in_bounds")
+        first = first.copy()
+        {"add": np.add, "min": np.minimum}[how].at(first, self.overflow_row, rest)
+        return first
 
     def product(self, values: jax.Array, operand: jax.Array) -> jax.Array:
         """The matrix times `operand`, which has one leading entry per column."""
@@ -83,8 +90,15 @@ class PackedRows:
         return self.row_minima(lax.scan(lower, start, (self.index, values))[0])
 
 
-def take(array: jax.Array, index: jax.Array) -> jax.Array:
+def namespace(array: Any) -> Any:
+    """NumPy for a host array, else JAX. Work done once on the host needs no compilation."""
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def take(array: Any, index: Any) -> Any:
     """`array[index]` without the bounds checks, which cost more than the gather."""
+    if namespace(array) is np:
+        return array.take(index, axis=0, mode="clip")
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -118,7 +132,7 @@ def pack_rows(
         index[position, lines] = columns[entries]
         slot[entries] = position * index.shape[1] + lines
     spare = np.full(n_overflow - len(overflow_row), n_rows - 1, np.int32)
-    return jax.device_put(PackedRows(index, np.concatenate([overflow_row, spare]))), slot  # type: ignore[arg-type]
+    return PackedRows(index, np.concatenate([overflow_row, spare])), slot  # type: ignore[arg-type]
 
 
 def _width(lengths: np.ndarray) -> int:

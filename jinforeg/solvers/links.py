@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.sparse import PackedRows, take
+from jinforeg.covers.sparse import PackedRows, namespace, take
 
 # A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links follow
 # thin manifolds better, but cut small groups loose; 4 to 6 score alike.
@@ -84,41 +84,36 @@ class Links:
         return take(jax.ops.segment_sum(u, self.component, len(u)), self.component)
 
 
-def link_weight(squared_distance: Any, reach: Any, other_reach: Any, xp: Any) -> Any:
-    """`exp(-5 d^2 / (r_i r_j))` between points whose regions have radii `r_i` and `r_j`."""
-    length = xp.minimum(squared_distance / reach / other_reach, LONGEST_LINK)
-    mutual = squared_distance <= other_reach**2 * (1 + EDGE_TOLERANCE)
-    return xp.exp(-LINK_DECAY * length) * xp.where(mutual, 1, ONE_WAY_WEIGHT)
-
-
 def link_points(cover: Cover) -> Links:
     """The links of a cover, weighted by length in a neighbour cover and by degree in a graph."""
-    members, holders = cover.members, cover.holders
+    members, holders, xp = cover.members, cover.holders, namespace(cover.weight)
     if cover.centred:
-        centre = members.per_line(jnp.arange(members.n_rows, dtype=members.index.dtype))
+        centre = members.per_line(xp.arange(members.n_rows, dtype=members.index.dtype))
         massive = members.per_line(cover.mass > 0)
         linked = (cover.weight > 0) & (members.index != centre[None, :]) & massive[None, :]
         by_length = cover.geometry is not None and cover.geometry.k is not None
         weight = linked * (_length_weights if by_length else _hub_weights)(cover, linked)
     else:
-        weight = cover.weight * members.per_line(jnp.sqrt(cover.region_mass))[None, :]
+        weight = cover.weight * members.per_line(xp.sqrt(cover.region_mass))[None, :]
 
-    holder_weight = take(jnp.append(weight.ravel(), 0), cover.holder_slot)
+    holder_weight = cover.transposed(weight)
     if cover.centred:
         own_degree = members.row_sums(weight.sum(axis=0))
         degree = own_degree + holders.row_sums(holder_weight.sum(axis=0))
     else:
-        own_degree = degree = holders.product(holder_weight, jnp.sqrt(cover.region_mass))
-    usual = ratio(degree.sum(), (degree > 0).sum())
-    scale = ratio(1, usual if cover.centred else jnp.sqrt(usual))
+        roots = take(xp.sqrt(cover.region_mass), holders.index)
+        own_degree = degree = holders.row_sums((holder_weight * roots).sum(axis=0))
+    usual = ratio(degree.sum(), (degree > 0).sum(dtype=degree.dtype))
+    usual += usual == 0
+    scale = 1 / (usual if cover.centred else xp.sqrt(usual))
     return Links(
         members,
         holders,
         weight * scale,
         holder_weight * scale,
         cover.weight,
-        jnp.where(degree > 0, degree / usual, 1),
-        jnp.where(own_degree > 0, own_degree / usual, 1),
+        xp.where(degree > 0, degree / usual, 1),
+        xp.where(own_degree > 0, own_degree / usual, 1),
         cover.mass,
         cover.component,
         cover.centred,
@@ -127,18 +122,21 @@ def link_points(cover: Cover) -> Links:
 
 def ratio(top: Any, bottom: Any) -> jax.Array:
     """`top / bottom`, and `top` where `bottom` is zero."""
-    return top / jnp.where(bottom == 0, 1, bottom)
+    return top / (bottom + (bottom == 0))
 
 
 def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
-    members, squared = cover.members, cover.geometry.squared_distance
-    reach = jnp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
-    reach = jnp.where(reach > 0, reach, 1)
-    return link_weight(squared, members.per_line(reach)[None, :], take(reach, members.index), jnp)
+    """`exp(-5 d^2 / (r_i r_j))` between points whose regions have radii `r_i` and `r_j`."""
+    members, squared, xp = cover.members, cover.geometry.squared_distance, namespace(linked)
+    reach = xp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
+    reach = xp.where(reach > 0, reach, 1)
+    own, other = members.per_line(reach)[None, :], take(reach, members.index)
+    weight = xp.exp(-LINK_DECAY * xp.minimum(squared / own / other, LONGEST_LINK))
+    return xp.where(squared <= other**2 * (1 + EDGE_TOLERANCE), weight, ONE_WAY_WEIGHT * weight)
 
 
 def _hub_weights(cover: Cover, linked: jax.Array) -> jax.Array:
     """Memberships over the root of both ends' degrees, so that hubs do not join all classes."""
     members = cover.members
-    scale = ratio(1, jnp.sqrt(members.row_sums((linked * cover.membership).sum(axis=0))))
+    scale = ratio(1, members.row_sums((linked * cover.membership).sum(axis=0)) ** 0.5)
     return cover.membership * members.per_line(scale)[None, :] * take(scale, members.index)

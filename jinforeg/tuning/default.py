@@ -15,7 +15,7 @@ from jinforeg.tuning.shares import estimate_shares
 
 # An estimated prior is held at first only, so that the cover can then overrule it. Sweeps with
 # nothing held soon stop gaining.
-SWEEPS_HELD_AT_ESTIMATE, SWEEPS_AT_ESTIMATE = 15, 36
+SWEEPS_HELD_AT_ESTIMATE, SWEEPS_AT_ESTIMATE = 15, 30
 
 
 class Classification(NamedTuple):

@@ -71,6 +71,8 @@ def _shrunk(reading: jax.Array, counts: jax.Array, noise: jax.Array) -> jax.Arra
     gap = reading - jnp.log(counts + 1)
     gap -= (present * gap).sum() / present.sum()
     # The median, since one class that is swallowed by another is no sign of imbalance.
-    spread = (MEDIAN_TO_DEVIATION * jnp.nanmedian(jnp.where(present, jnp.abs(gap), jnp.nan))) ** 2
+    ordered, n_present = lax.sort(jnp.where(present, jnp.abs(gap), jnp.inf)), present.sum()
+    median = (ordered[(n_present - 1) // 2] + ordered[n_present // 2]) / 2
+    spread = (MEDIAN_TO_DEVIATION * median) ** 2
     kept = 1 - noise / jnp.maximum(spread, noise)
     return normalised(present * (counts + 1) * jnp.exp(kept * gap))

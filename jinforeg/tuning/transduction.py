@@ -17,8 +17,6 @@ from jinforeg.tuning.diagnostics import HeldOut, label_folds
 
 N_FOLDS = 5
 
-_link_points = jax.jit(link_points)
-
 
 class Transduction:
     """The default's result on the points of a cover.
@@ -28,7 +26,7 @@ class Transduction:
     """
 
     def __init__(self, cover: Cover, evidence: np.ndarray, class_prior: np.ndarray | None) -> None:
-        self.links = _link_points(cover.without_rows())
+        self.links = jax.device_put(link_points(jax.device_get(cover)))
         self.point = np.asarray(cover.rows.point)
         rows = np.flatnonzero(has_evidence(evidence))
         # Points come in a canonical order, so nothing below depends on the order of the rows.
