@@ -33,6 +33,17 @@ def load_sets(folder: Path, names: list[str] | None) -> Iterator[tuple[str, Data
             print(f"({name} is not in {folder}: skipped)")
 
 
+def clusters(
+    n_rows: int, n_features: int = 20, n_classes: int = 10
+) -> tuple[np.ndarray, np.ndarray]:
+    """Overlapping classes on a curved, noisy sheet of up to six dimensions."""
+    rng = np.random.default_rng(0)
+    centres, mixing = rng.normal(0, 1.5, (n_classes, 6)), rng.normal(0, 0.2, (6, n_features))
+    truth = rng.integers(n_classes, size=n_rows)
+    X = np.tanh(np.float32(centres[truth] + rng.normal(size=(n_rows, 6))) @ np.float32(mixing))
+    return X + 0.02 * rng.standard_normal(X.shape, np.float32), truth
+
+
 def draw_per_class(truth: np.ndarray, per_class: int, seed: int = 0) -> np.ndarray:
     """Random rows, equally many of each class."""
     order = np.random.default_rng(seed).permutation(len(truth))

@@ -17,8 +17,14 @@ from sklearn.neighbors import NearestNeighbors
 
 import jinforeg as jr
 from experiments.candidate_sets import random_distractors
-from experiments.common import draw_per_class, only_labelled, print_rows, timed, usual_time
-from experiments.end_to_end import clusters
+from experiments.common import (
+    clusters,
+    draw_per_class,
+    only_labelled,
+    print_rows,
+    timed,
+    usual_time,
+)
 from jinforeg.covers.device_search import search_on_device
 
 # Mean absolute difference over mean size. TF32 or bfloat16 products would be well above it.

@@ -13,6 +13,7 @@ import numpy as np
 from experiments import peers
 from experiments.common import (
     accuracy_elsewhere,
+    clusters,
     draw_per_class,
     folder_parser,
     in_new_process,
@@ -44,15 +45,6 @@ METHODS = {
     "LabelSpreading": ("sklearn.semi_supervised", spreading),
     "LabelSpreading, alpha=0.2": ("sklearn.semi_supervised", spreading_cut_short),
 }
-
-
-def clusters(n_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ten overlapping classes on curved six-dimensional sheets in 20 features."""
-    rng = np.random.default_rng(0)
-    centres, mixing = rng.normal(0, 1.5, (10, 6)), rng.normal(0, 0.2, (6, 20))
-    truth = rng.integers(10, size=n_rows)
-    X = np.tanh(np.float32(centres[truth] + rng.normal(size=(n_rows, 6))) @ np.float32(mixing))
-    return X + 0.02 * rng.standard_normal(X.shape, np.float32), truth
 
 
 def measure(method: str, folder: Path, name: str | int) -> dict[str, str]:

@@ -32,8 +32,8 @@ def on_graph(method: str, weights: Any, **options: Any) -> Classifier:
     return lambda y: model.fit_predict(np.flatnonzero(y >= 0), y[y >= 0])
 
 
-def poisson_from_features(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+def poisson_from_features(X: np.ndarray, y: np.ndarray, k: int = 10) -> np.ndarray:
     """graphlearning end to end: its own approximate neighbours, then Poisson learning."""
     import graphlearning
 
-    return on_graph("poisson", graphlearning.weightmatrix.knn(X, 10))(y)
+    return on_graph("poisson", graphlearning.weightmatrix.knn(X, k))(y)

@@ -3,6 +3,8 @@ import pytest
 from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 2)
+# Compilation is most of the time that these small problems take.
+jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
 

@@ -1,11 +1,10 @@
 """Candidate-label EM for any JAX model and any optax optimiser."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 import scipy.sparse
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -17,6 +16,9 @@ from jinforeg.progress import progress_bar
 from jinforeg.solvers.em_penalties import region_table
 from jinforeg.solvers.em_steps import Plan, Problem, advance, start, train
 from jinforeg.solvers.maxent import check_evidence, final_beta
+
+if TYPE_CHECKING:
+    import optax
 
 # Steps between looks at the progress and at divergence.
 CHUNK_STEPS = 50
@@ -34,7 +36,7 @@ def fit_em(
     params: Any,
     X: Any,
     y: Any,
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     *,
     n_steps: int = 1000,
     batch_size: int | None = 256,
@@ -60,6 +62,7 @@ def fit_em(
     over its devices. `params`, `X`, `y`, `l2`, `strength` and `seed` may be traced. Calls with the
     same `apply` and `optimizer` objects share one compilation.
 
+    >>> import optax
     >>> linear = lambda params, x: x @ params
     >>> X, sets = np.eye(3)[[0, 0, 1, 2]], [[1, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 1]]
     >>> fit = fit_em(linear, np.zeros((3, 3)), X, sets, optax.adam(0.1), n_steps=100)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import NamedSharding
 
 from jinforeg.covers.cover import Cover
@@ -15,6 +14,9 @@ from jinforeg.objectives.fisher import fisher_information
 from jinforeg.objectives.free_energy import annealed_e_step, normalised_log
 from jinforeg.objectives.information import average_information
 from jinforeg.solvers.em_penalties import RegionTable, sampled_information
+
+if TYPE_CHECKING:
+    import optax
 
 # Training is Naive for the first of these shares of the steps, and EM from the second on.
 # The penalty rises alongside: at full strength from the start, it can hold the model flat.
@@ -27,7 +29,7 @@ class Plan(NamedTuple):
     """What shapes the compiled program."""
 
     apply: Callable[[Any, jax.Array], jax.Array]
-    optimizer: optax.GradientTransformation
+    optimizer: "optax.GradientTransformation"
     n_steps: int
     batch_size: int | None
     fisher: bool
@@ -80,6 +82,8 @@ def start(plan: Plan, problem: Problem, params: Any) -> State:
 @partial(jax.jit, static_argnames="plan")
 def advance(plan: Plan, problem: Problem, state: State, first: int, last: int) -> State:
     """Take the steps from `first` up to `last`."""
+    import optax  # Here, so that only its users wait for it.
+
     optimizer = optax.with_extra_args_support(plan.optimizer)
 
     def take_step(step: jax.Array, state: State) -> State:

@@ -116,7 +116,7 @@ def _conjugate_gradients(
         steps = n_iter.astype(u.dtype)
         change = variation(u - state.inner[0]) * steps / STEPS_PER_TEST
         settled = (links.mass[:, None] * (change - SETTLED_CHANGE * variation(u))).sum() <= 0
-        touched = (links.mass * u.any(axis=1)).sum()
+        touched = dot(links.mass, jnp.sign(jnp.abs(u).sum(axis=1)))
         crossing = (touched - state.touched) * steps / STEPS_PER_TEST > CROSSING_GROWTH * touched
         hops = jnp.where(crossing, steps, state.hops)
         enough = steps >= jnp.maximum(ENOUGH_STEPS, ENOUGH_STEPS_PER_SQUARED_HOP * hops**2)

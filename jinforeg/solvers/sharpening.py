@@ -95,8 +95,8 @@ def neighbour_beliefs(
     """`sharpen` on points: what its links say of each point, before its own evidence counts."""
     reached = possible.any(axis=1, keepdims=True)
     mass = normalised(links.mass * reached[:, 0])
-    target = normalised(prior * possible.any(axis=0))
-    evidence = jnp.where(votes.any(axis=1, keepdims=True), votes, possible | ~reached)
+    target = normalised(prior * (votes.sum(axis=0) > 0))
+    evidence = jnp.where(votes.sum(axis=1, keepdims=True) > 0, votes, possible | ~reached)
 
     def rebalanced(multiplier: jax.Array, p: jax.Array) -> jax.Array:
         shares = jnp.matmul(mass, p, precision=lax.Precision.HIGHEST)

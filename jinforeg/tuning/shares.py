@@ -45,24 +45,25 @@ def estimate_shares(
     patches = ratio(patches, patches.sum(axis=0, keepdims=True))
 
     bounded = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
-    at_labels = jnp.matmul(patches.sum(axis=1), bounded, precision=lax.Precision.HIGHEST)
+    at_labels = (patches.sum(axis=1, keepdims=True) * bounded).sum(axis=0)
     split = jnp.where(possible, scores - at_labels[None, :] / present.sum(), -jnp.inf)
     goals = patches * jnp.sqrt(counts)[None, :]
     drift = lax.fori_loop(
         0, DRIFT_STEPS, lambda _, u: DRIFT_PERSISTENCE * links.region_means(u) + goals, goals
     )
-    drift = jnp.where(drift.any(axis=1, keepdims=True), drift, split)
+    drift = jnp.where(drift.sum(axis=1, keepdims=True) > 0, drift, split)
 
     mass = normalised(links.mass * possible.any(axis=1))
     # A walk that forgets its class on the way ends at the hubs, wherever it began.
     trust = (1 - leak) ** (DRIFT_STEPS // 2) / (1 + per_class / EQUAL_TRUST_LABELS)
-    reading = trust * _log_claims(drift, mass) + (1 - trust) * _log_claims(split, mass)
+    claims = _log_claims(jnp.stack([drift, split]), mass)
+    reading = trust * claims[0] + (1 - trust) * claims[1]
     return _shrunk(reading, counts, LOG_SHARE_NOISE**2 / per_class)
 
 
 def _log_claims(scores: jax.Array, mass: jax.Array) -> jax.Array:
-    won = normalised((scores == scores.max(axis=1, keepdims=True)).astype(mass.dtype))
-    return jnp.log(jnp.matmul(mass, won, precision=lax.Precision.HIGHEST) + LEAST_SHARE)
+    won = normalised((scores == scores.max(axis=-1, keepdims=True)).astype(mass.dtype))
+    return jnp.log((mass[None, :, None] * won).sum(axis=1) + LEAST_SHARE)
 
 
 def _shrunk(reading: jax.Array, counts: jax.Array, noise: jax.Array) -> jax.Array:
