@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse
 from scipy.spatial import KDTree
+from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
 from jinforeg.covers.device_search import search_on_device
@@ -32,6 +33,8 @@ SPARE_CANDIDATES = 3
 # A float32 search is redone in float64 where its rounding is this large beside the k-th distance.
 MAX_RELATIVE_ROUNDING = 1e-3
 QUERY_BLOCK = 1 << 14
+# scikit-learn's default of 1024 takes gigabytes on sparse rows, and is slower.
+WORKING_MEGABYTES = 16
 
 
 class Neighbours(NamedTuple):
@@ -133,7 +136,8 @@ class NeighbourSearch:
         centre = None if scipy.sparse.issparse(queries) else self._frame[0]
         points, queries = (X if centre is None else X - centre for X in (self.points, queries))
         search = NearestNeighbors(algorithm="brute").fit(points)
-        return search.kneighbors(queries, count, return_distance=False)
+        with config_context(working_memory=WORKING_MEGABYTES):
+            return search.kneighbors(queries, count, return_distance=False)
 
     @property
     def _has_tree(self) -> bool:

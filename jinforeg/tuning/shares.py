@@ -16,6 +16,8 @@ DRIFT_PERSISTENCE = 0.98
 # Labels per class at which the two readings count alike. The drift needs fewer labels, but it
 # favours dense classes however many there are.
 EQUAL_TRUST_LABELS = 15
+# A drift that would count for less than this is not worth its steps.
+LEAST_TRUST = 0.02
 # The error of a log share read from one label per class, as measured on balanced data.
 LOG_SHARE_NOISE = 0.4
 # Added to every share, so that a class which claims nothing has a finite logarithm.
@@ -47,15 +49,17 @@ def estimate_shares(
     bounded = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
     at_labels = (patches.sum(axis=1, keepdims=True) * bounded).sum(axis=0)
     split = jnp.where(possible, scores - at_labels[None, :] / present.sum(), -jnp.inf)
+    # A walk that forgets its class on the way ends at the hubs, wherever it began.
+    trust = (1 - leak) ** (DRIFT_STEPS // 2) / (1 + per_class / EQUAL_TRUST_LABELS)
+    trust = jnp.where(trust > LEAST_TRUST, trust, 0)
+    length = jnp.where(trust > 0, DRIFT_STEPS, 0)
     goals = patches * jnp.sqrt(counts)[None, :]
     drift = lax.fori_loop(
-        0, DRIFT_STEPS, lambda _, u: DRIFT_PERSISTENCE * links.region_means(u) + goals, goals
+        0, length, lambda _, u: DRIFT_PERSISTENCE * links.region_means(u) + goals, goals
     )
     drift = jnp.where(drift.sum(axis=1, keepdims=True) > 0, drift, split)
 
     mass = normalised(links.mass * possible.any(axis=1))
-    # A walk that forgets its class on the way ends at the hubs, wherever it began.
-    trust = (1 - leak) ** (DRIFT_STEPS // 2) / (1 + per_class / EQUAL_TRUST_LABELS)
     claims = _log_claims(jnp.stack([drift, split]), mass)
     reading = trust * claims[0] + (1 - trust) * claims[1]
     return _shrunk(reading, counts, LOG_SHARE_NOISE**2 / per_class)
