@@ -13,11 +13,10 @@ from jinforeg.solvers.links import Links, link_points, ratio
 
 # Stop when doubling the steps, at the present rate, would change the solution by this part of
 # itself. A residual norm would stop while evidence is still travelling down a long chain.
-SETTLED_CHANGE = 0.3
-# Where evidence crosses the whole cover in T hops, max(48, T^2 / 4) steps are enough. That binds
+SETTLED_CHANGE = 0.1
+# Where evidence crosses the whole cover in T hops, 48 max(1, T / 12)^3 steps are enough. That binds
 # only in many dimensions, where later steps fit stray clumps and leave accuracy as it is.
-ENOUGH_STEPS = 48
-ENOUGH_STEPS_PER_SQUARED_HOP = 0.25
+ENOUGH_STEPS, FEW_HOPS = 48, 12
 # Evidence is still crossing while doubling the steps would reach this much more mass.
 CROSSING_GROWTH = 0.1
 # Steps between two tests of convergence, each of which costs about one step.
@@ -119,7 +118,7 @@ def _conjugate_gradients(
         touched = dot(links.mass, jnp.sign(jnp.abs(u).sum(axis=1)))
         crossing = (touched - state.touched) * steps / STEPS_PER_TEST > CROSSING_GROWTH * touched
         hops = jnp.where(crossing, steps, state.hops)
-        enough = steps >= jnp.maximum(ENOUGH_STEPS, ENOUGH_STEPS_PER_SQUARED_HOP * hops**2)
+        enough = steps >= ENOUGH_STEPS * jnp.maximum(hops / FEW_HOPS, 1) ** 3
         return _Progress(inner, n_iter, touched, hops, (settled & ~crossing) | enough)
 
     zero, one = jnp.zeros_like(source), jnp.ones((), source.dtype)

@@ -1,9 +1,7 @@
 """Run a grid of solves through one compiled program, in chunks, on one device or a mesh."""
 
 import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +15,6 @@ from jinforeg.solvers.solve import Solution, on_rows, solve_points
 # Memberships times classes in the lanes of one call. A CPU runs them in turn, so this paces the
 # progress bar; an accelerator runs them at once, in about 2 GB.
 CHUNK_WORK = {"cpu": 1 << 20, "accelerator": 1 << 26}
-# XLA keeps smaller problems on one core, so chunks of them run in parallel threads.
-THREADED_MAX_WORK = 1 << 18
 
 
 class Task(NamedTuple):
@@ -68,28 +64,16 @@ def run_lanes(
         mesh = Mesh(mesh.devices.ravel(), ("lanes",))
         task = jax.device_put(jax.device_get(task), NamedSharding(mesh, PartitionSpec()))
 
-    def call(groups: np.ndarray) -> Any:
-        size, chunk = np.divmod(groups, len(chunks))
-        group_lanes = [axis[chunks[chunk]] for axis in lanes]
-        return jax.device_get(solve_groups(task, sizes[size], group_lanes, recipe, on_cpu, mesh))
-
     results = None
-    threaded = on_cpu and mesh is None and work <= THREADED_MAX_WORK
-    with (
-        progress_bar(len(calls), "sweep") as bar,
-        ThreadPoolExecutor(os.cpu_count() if threaded else 1) as pool,
-    ):
-        # JAX's precision setting is per thread, and only one thread should compile.
-        x64 = jax.config.read("jax_enable_x64")
-        first = call(calls[0])
-        rest = pool.map(lambda groups: _with_precision(x64, call, groups), calls[1:])
+    with progress_bar(len(calls), "sweep") as bar:
         for groups in calls:
-            part = first if results is None else next(rest)
+            size, chunk = np.divmod(groups, len(chunks))
+            group_lanes = [axis[chunks[chunk]] for axis in lanes]
+            part = solve_groups(task, sizes[size], group_lanes, recipe, on_cpu, mesh)
             if results is None:
                 results = jax.tree.map(
                     lambda x: np.empty((len(sizes), n_lanes, *x.shape[2:]), x.dtype), part
                 )
-            size, chunk = np.divmod(groups, len(chunks))
             for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
                 whole[size[:, None], chunks[chunk]] = piece
             bar.update()
@@ -135,8 +119,3 @@ def solve_groups(
 def _filled(count: int, width: int) -> np.ndarray:
     """The indices below `count` in rows of `width`, the last repeated to fill its row."""
     return np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
-
-
-def _with_precision(x64: bool, function: Callable, argument: Any) -> Any:
-    with jax.enable_x64(x64):
-        return function(argument)
