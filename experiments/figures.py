@@ -97,7 +97,7 @@ def figure_5() -> Figure:
 def moons() -> Figure:
     figure, ax = panels(1, 4.6, 2.6)
     X, truth = make_moons(1000, noise=0.1, random_state=0)
-    y = only_labelled(truth, draw_per_class(truth, 2))
+    y = only_labelled(truth, draw_per_class(truth, 5))
     jr.plot.decision_map(jr.InfoRegClassifier().fit(X, y).predict_proba, X, y, ax=ax).set_axis_off()
     return figure
 

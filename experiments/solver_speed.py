@@ -75,8 +75,13 @@ def minimax(folder: Path) -> None:
 
 
 def sweep(_: Path) -> None:
+    for widest in (1.5, 2.5):
+        in_new_process(sweep_up_to, widest)
+
+
+def sweep_up_to(widest: float) -> None:
     X, y = moons(400)
-    b, radii = np.linspace(0.01, 0.3, 16), jr.connecting_radius(X) * np.linspace(1, 1.5, 16)
+    b, radii = np.linspace(0.01, 0.3, 16), jr.connecting_radius(X) * np.linspace(1, widest, 16)
     first, found = timed(lambda: jr.sweep(X, y, b=b, radius=radii))
     warm = usual_time(lambda: jr.sweep(X, y, b=b, radius=radii))
     covers = [jr.radius_cover(X, radius) for radius in radii]
@@ -90,7 +95,8 @@ def sweep(_: Path) -> None:
     pairs, evidence = zip(references, b, strict=True), jr.as_evidence(y)
     theirs = 16 * timed(lambda: [solve_with_cvxpy(r, evidence, b=noise) for r, noise in pairs])[0]
     print(
-        f"16 x 16 on 400 points: first {first:.2f} s, again {warm:.2f} s, a loop over compiled "
+        f"16 x 16 on 400 points, up to {widest} times the connecting radius: "
+        f"first {first:.2f} s, again {warm:.2f} s, a loop over compiled "
         f"solves {usual_time(loop):.2f} s, CVXPY {theirs:.0f} s ({theirs / first:.0f}x the first); "
         f"{found.converged.sum()} converged"
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.covers.cover import Cover
+from jinforeg.objectives.information import floored
 from jinforeg.solvers.constraints import LabelTerms
 from jinforeg.solvers.newton import Optimum, Step, first_step, newton_step, rounding_noise
 from jinforeg.solvers.problem import Problem
@@ -22,6 +23,11 @@ TIE_BREAK = 3e-4
 EXPONENT = 0.5
 # Weights wait while p is this far, relative to the objective, from its optimum under them.
 MAX_LAG = 0.1
+# Regions just under the maximum lose weight slowly, so each has a gain on its step: it grows while
+# the region stays on one side, and shrinks when it crosses. That cuts the iterations threefold.
+GAIN_GROWTH, GAIN_CUT, MAX_GAIN = 1.2, 0.3, 1000.0
+# The most that a gain adds to a step in log f, and the most momentum that gains are stable under.
+MAX_BOOST, MAX_MOMENTUM = 0.2, 0.85
 
 
 class _State(NamedTuple):
@@ -30,6 +36,8 @@ class _State(NamedTuple):
     plain: jax.Array  # the last update before momentum
     streak: jax.Array  # updates since momentum was restarted
     dual: jax.Array
+    gain: jax.Array
+    lead: jax.Array  # each region's last log f, over that of the regions at the maximum
     n_iter: jax.Array
 
 
@@ -74,9 +82,14 @@ def minimise_maximum(
     def advance(state: _State) -> _State:
         step = state.step
         f = coefficient * step.information
-        plain = normalised(state.weights * (f / f.max()) ** EXPONENT)
+        level = ((state.weights - floor) * f).sum() / (1 - TIE_BREAK)
+        lead = jnp.log(floored(f / level))
+        steady = (lead * state.lead > 0) & (state.weights > floor)
+        gain = jnp.clip(state.gain * jnp.where(steady, GAIN_GROWTH, GAIN_CUT), 1, MAX_GAIN)
+        boost = jnp.clip((gain - 1) * lead, -MAX_BOOST, MAX_BOOST)
+        plain = normalised(state.weights * jnp.exp(EXPONENT * (lead + boost)))
         streak = jnp.where(step.value >= state.dual * (1 - 8 * eps), state.streak + 1, 0)
-        momentum = (streak / (streak + 3)).astype(prior.dtype)
+        momentum = jnp.minimum(streak / (streak + 3), MAX_MOMENTUM).astype(prior.dtype)
         weights = normalised(plain * jnp.where(prior > 0, plain / state.plain, 1) ** momentum)
 
         ready = (step.decrement <= MAX_LAG * step.value) & (f.max() > 0)
@@ -84,10 +97,12 @@ def minimise_maximum(
         problem = weighted(weights)
         value = (weights * f).sum() + problem.loss(step.p)
         following = newton_step(problem, step.p, value, patch)
-        return _State(following, weights, plain, streak * ready, step.value, state.n_iter + 1)
+        gain, n_iter = jnp.where(ready, gain, 1), state.n_iter + 1
+        return _State(following, weights, plain, streak * ready, step.value, gain, lead, n_iter)
 
     zero = jnp.int32(0)
-    last = lax.while_loop(unfinished, advance, _State(start, prior, prior, zero, start.value, zero))
+    first = _State(start, prior, prior, zero, start.value, jnp.ones_like(prior), 0 * prior, zero)
+    last = lax.while_loop(unfinished, advance, first)
     # For any weights, the least weighted mean of f is a lower bound on the least maximum.
     f = coefficient * last.step.information
     excess = jnp.maximum(f.max() - (last.weights * f).sum(), 0)
