@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jinforeg.objectives.information import floored
 from jinforeg.solvers.coarse import coarse_solve
@@ -82,7 +83,7 @@ class Hessian:
         return result if likelihood is None else result + likelihood.curvature(self.p, absolute)
 
     def solve(
-        self, right: jax.Array, tolerance: float, max_iter: int
+        self, right: jax.Array, tolerance: ArrayLike, max_iter: int
     ) -> tuple[jax.Array, jax.Array]:
         """The change `e` with `H e = right` to a relative residual, and whether it was reached."""
         right = self.as_residual(right)

@@ -14,7 +14,15 @@ from jax import lax
 from jinforeg.covers.cover import Cover
 from jinforeg.objectives.information import floored
 from jinforeg.solvers.constraints import LabelTerms
-from jinforeg.solvers.newton import Optimum, Step, first_step, newton_step, rounding_noise
+from jinforeg.solvers.newton import (
+    CG_TOLERANCE,
+    PATIENCE,
+    Optimum,
+    Step,
+    first_step,
+    newton_step,
+    rounding_noise,
+)
 from jinforeg.solvers.problem import Problem
 
 # The maximum exceeds its optimum by at most this fraction.
@@ -23,9 +31,11 @@ TIE_BREAK = 3e-4
 EXPONENT = 0.5
 # Weights wait while p is this far, relative to the objective, from its optimum under them.
 MAX_LAG = 0.1
+# Once the weights are right, solves this exact show the errors that light, slack regions hide.
+POLISH_TOLERANCE = 1e-2
 # Regions just under the maximum lose weight slowly, so each has a gain on its step: it grows while
 # the region stays on one side, and shrinks when it crosses. That cuts the iterations threefold.
-GAIN_GROWTH, GAIN_CUT, MAX_GAIN = 1.2, 0.3, 1000.0
+GAIN_GROWTH, GAIN_CUT, MIN_GAIN, MAX_GAIN = 1.2, 0.3, 0.02, 1000.0
 # The most that a gain adds to a step in log f, and the most momentum that gains are stable under.
 MAX_BOOST, MAX_MOMENTUM = 0.2, 0.85
 
@@ -38,6 +48,7 @@ class _State(NamedTuple):
     dual: jax.Array
     gain: jax.Array
     lead: jax.Array  # each region's last log f, over that of the regions at the maximum
+    calm: jax.Array  # steps in a row at which the weights were right
     n_iter: jax.Array
 
 
@@ -63,18 +74,21 @@ def minimise_maximum(
     start, patch = first_step(average)
     noise = rounding_noise(average)
 
-    def converged(state: _State) -> jax.Array:
-        step = state.step
+    def balanced(step: Step, weights: jax.Array) -> jax.Array:
         f = coefficient * step.information
         # Rounding p moves each I by about eps sqrt(I), which no weights can even out.
         blur = coefficient * 4 * eps * (jnp.sqrt(step.information) + eps)
         top = (f - blur).max()
-        excess = (1 - TIE_BREAK) * top + ((floor - state.weights) * f).sum()
+        excess = (1 - TIE_BREAK) * top + ((floor - weights) * f).sum()
         optimal = jnp.maximum(excess, 0) + step.decrement <= tol * step.value + noise
         # The objective hardly sees slack regions, yet p is wrong there until they weigh least.
         slack = f + blur < (1 - jnp.sqrt(tol)) * top
-        overweight = slack & (state.weights > (1 + jnp.sqrt(tol)) * floor)
-        return optimal & ~overweight.any() & (step.movement <= jnp.sqrt(tol) / 8)
+        overweight = slack & (weights > (1 + jnp.sqrt(tol)) * floor)
+        return optimal & ~overweight.any()
+
+    def converged(state: _State) -> jax.Array:
+        still = (state.calm > 1) & (state.step.movement <= jnp.sqrt(tol) / 8)
+        return still | (state.calm >= PATIENCE)
 
     def unfinished(state: _State) -> jax.Array:
         return ~converged(state) & (state.n_iter < max_iter) & jnp.isfinite(state.step.value)
@@ -85,23 +99,26 @@ def minimise_maximum(
         level = ((state.weights - floor) * f).sum() / (1 - TIE_BREAK)
         lead = jnp.log(floored(f / level))
         steady = (lead * state.lead > 0) & (state.weights > floor)
-        gain = jnp.clip(state.gain * jnp.where(steady, GAIN_GROWTH, GAIN_CUT), 1, MAX_GAIN)
+        gain = jnp.clip(state.gain * jnp.where(steady, GAIN_GROWTH, GAIN_CUT), MIN_GAIN, MAX_GAIN)
         boost = jnp.clip((gain - 1) * lead, -MAX_BOOST, MAX_BOOST)
         plain = normalised(state.weights * jnp.exp(EXPONENT * (lead + boost)))
         streak = jnp.where(step.value >= state.dual * (1 - 8 * eps), state.streak + 1, 0)
         momentum = jnp.minimum(streak / (streak + 3), MAX_MOMENTUM).astype(prior.dtype)
         weights = normalised(plain * jnp.where(prior > 0, plain / state.plain, 1) ** momentum)
 
-        ready = (step.decrement <= MAX_LAG * step.value) & (f.max() > 0)
+        polishing = state.calm > 0
+        ready = (step.decrement <= MAX_LAG * step.value) & (f.max() > 0) & ~polishing
         weights, plain = (jnp.where(ready, new, state.weights) for new in (weights, plain))
         problem = weighted(weights)
         value = (weights * f).sum() + problem.loss(step.p)
-        following = newton_step(problem, step.p, value, patch)
-        gain, n_iter = jnp.where(ready, gain, 1), state.n_iter + 1
-        return _State(following, weights, plain, streak * ready, step.value, gain, lead, n_iter)
+        accuracy = jnp.where(polishing, POLISH_TOLERANCE, CG_TOLERANCE)
+        following = newton_step(problem, step.p, value, patch, accuracy)
+        calm = jnp.where(balanced(following, weights), state.calm + 1, 0)
+        gain, streak, n_iter = jnp.where(ready, gain, state.gain), streak * ready, state.n_iter + 1
+        return _State(following, weights, plain, streak, step.value, gain, lead, calm, n_iter)
 
-    zero = jnp.int32(0)
-    first = _State(start, prior, prior, zero, start.value, jnp.ones_like(prior), 0 * prior, zero)
+    zero, gain = jnp.int32(0), jnp.ones_like(prior)
+    first = _State(start, prior, prior, zero, start.value, gain, 0 * gain, zero, zero)
     last = lax.while_loop(unfinished, advance, first)
     # For any weights, the least weighted mean of f is a lower bound on the least maximum.
     f = coefficient * last.step.information

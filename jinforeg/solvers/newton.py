@@ -1,6 +1,6 @@
 """The average criterion (eq. 5): safeguarded Newton steps, each followed by one sweep."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,10 +61,16 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
-def newton_step(problem: Problem, p: jax.Array, value: jax.Array, patch: jax.Array) -> Step:
+def newton_step(
+    problem: Problem,
+    p: jax.Array,
+    value: jax.Array,
+    patch: jax.Array,
+    tolerance: Any = CG_TOLERANCE,
+) -> Step:
     """One Newton step and one sweep, shortened until the objective falls."""
     hessian = Hessian(problem, p, value, patch)
-    change, solved = hessian.solve(-hessian.gradient, CG_TOLERANCE, CG_MAX_ITER)
+    change, solved = hessian.solve(-hessian.gradient, tolerance, CG_MAX_ITER)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
     allowance = 32 * jnp.finfo(p.dtype).eps * value + rounding_noise(problem)
 

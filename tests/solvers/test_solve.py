@@ -48,6 +48,17 @@ def test_minimax_breaks_ties_towards_the_average():
     np.testing.assert_allclose(minimax.probs, jr.solve(cover, y, b=0.1).probs, atol=2e-3)
 
 
+def test_minimax_settles_in_slack_regions_and_where_weights_swing():
+    def solved(seed, constraint):
+        options = {"criterion": "minimax", "constraint": constraint, "b": 0.05}
+        return jr.solve(random_cover(seed)[0], random_evidence(seed, "sets"), **options)
+
+    # Row 8 lies only in slack regions. The value is from float64 at tol=1e-10.
+    np.testing.assert_allclose(solved(12, "expected").probs[8], [0.2905, 0.5242, 0.1853], atol=2e-3)
+    assert solved(38, "likelihood").converged
+    assert solved(40, "likelihood").converged
+
+
 def test_float64_is_far_more_exact(x64):
     cover, y = random_cover(0)[0], random_evidence(0, "sets")
     solution = jr.solve(cover, y, b=0.1)
