@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--labels", nargs="+", type=int, default=[1, 5, 50], help="per class")
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--budget", type=float, default=np.inf, help="seconds for a cell's draws")
     parser.add_argument("--random", action="store_true", help="draw from all classes at once")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -79,6 +80,8 @@ def main() -> None:
                     time, found = timed(lambda f=fit, r=rows, t=truth: f(only_labelled(t, r)))
                     times.append(time)
                     right.append(accuracy_elsewhere(found, truth, rows))
+                    if sum(times) > arguments.budget:
+                        break
                 if right:
                     scores[method].append(np.mean(right))
                     accuracy[f"{name}, {per_class}"][method] = f"{np.mean(right):.2f}"

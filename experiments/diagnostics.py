@@ -80,8 +80,9 @@ def on_graph(data: Data) -> dict[str, str]:
     adjacency = scipy.sparse.csr_matrix((np.ones(len(ends[0])), ends), (len(truth),) * 2)
     adjacency, y = adjacency.maximum(adjacency.T), only_labelled(truth, data["train"])
     found = {"default": InfoRegClassifier().fit_predict(None, y, graph_cover(adjacency))}
-    for method in ("poisson", "laplace"):
-        found[method] = peers.on_graph(method, adjacency)(y)
+    # Poisson learning's default solver fails on a graph in several parts.
+    found["poisson"] = peers.on_graph("poisson", adjacency, solver="gradient_descent")(y)
+    found["laplace"] = peers.on_graph("laplace", adjacency)(y)
     return {name: f"{100 * np.mean((f == truth)[data['test']]):.1f}" for name, f in found.items()}
 
 

@@ -4,6 +4,7 @@ python -m experiments.solver_speed FOLDER [--parts cvxpy minimax sweep large ban
 """
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -86,18 +87,20 @@ def sweep_up_to(widest: float) -> None:
     warm = usual_time(lambda: jr.sweep(X, y, b=b, radius=radii))
     covers = [jr.radius_cover(X, radius) for radius in radii]
 
-    def loop() -> list[jr.Solution]:
+    def loop(covers: Iterable[jr.Cover]) -> list[jr.Solution]:
         return [solved(cover, y, b=noise) for cover in covers for noise in b]
 
-    loop()
+    loop([*covers, covers[-1].with_radius(radii[0])])
+    shrinking = usual_time(lambda: loop(map(covers[-1].with_radius, radii)))
     # One solve at each radius, along the grid's diagonal, stands for the 16 at that radius.
     references = [ReferenceCover.around(X, cdist(X, X) <= radius) for radius in radii]
     pairs, evidence = zip(references, b, strict=True), jr.as_evidence(y)
     theirs = 16 * timed(lambda: [solve_with_cvxpy(r, evidence, b=noise) for r, noise in pairs])[0]
     print(
         f"16 x 16 on 400 points, up to {widest} times the connecting radius: "
-        f"first {first:.2f} s, again {warm:.2f} s, a loop over compiled "
-        f"solves {usual_time(loop):.2f} s, CVXPY {theirs:.0f} s ({theirs / first:.0f}x the first); "
+        f"first {first:.2f} s, again {warm:.2f} s, a loop over with_radius {shrinking:.2f} s, "
+        f"one over built covers {usual_time(lambda: loop(covers)):.2f} s, "
+        f"CVXPY {theirs:.0f} s ({theirs / first:.0f}x the first); "
         f"{found.converged.sum()} converged"
     )
 
