@@ -17,6 +17,10 @@ from jinforeg.solvers.solve import check_noise
 
 # Information has infinite curvature at zero, where a gradient method would stall.
 SMALLEST_PROBABILITY = 1e-6
+# Momentum restarts after this many steps, and convergence is tested.
+ROUND_STEPS = 500
+# A larger relative gap at a standstill means a kink in the objective, not an optimum.
+STALLED_GAP = 0.1
 
 
 class CustomSolution(NamedTuple):
@@ -35,14 +39,14 @@ def minimize_on_simplices(
     *,
     b: ArrayLike = 0.0,
     n_classes: int | None = None,
-    tol: float = 1e-2,
+    tol: float = 1e-4,
     max_iter: int = 20_000,
 ) -> CustomSolution:
     """Minimise `objective(p)` over one distribution per row, with `jaxopt.ProjectedGradient`.
 
     Labelled rows of `y` are held as by `solve`'s `"fixed"` constraint; with no labels, every row
-    is free. The result counts as converged once `gap` is below `tol` times the objective's size.
-    The gap is loose: the error itself is nearer its square.
+    is free. It has converged once `gap` is below `tol` times the objective's size, or once the
+    objective stops falling with a gap below a tenth: rounding keeps the gap far above the error.
 
     >>> from jinforeg import average_information, region_cover
     >>> cover = region_cover([[1, 1, 0], [0, 1, 1]])
@@ -68,7 +72,7 @@ def minimize_on_simplices(
             lowest = gradient.min(axis=1, keepdims=True, where=free, initial=jnp.inf)
             return value, (p * (gradient - lowest)).sum(where=free)
 
-        first_gap = measured(start)[1]
+        first_value, first_gap = measured(start)
         unit = jnp.where(first_gap > 0, first_gap, 1)
 
         def scaled(p: jax.Array) -> jax.Array:
@@ -76,15 +80,22 @@ def minimize_on_simplices(
             inner = jnp.where(free, jnp.maximum(p, SMALLEST_PROBABILITY), p)
             return objective(p + jax.lax.stop_gradient(inner - p)) / unit
 
-        step_tol = 1e-3 * tol / len(start) ** 0.5
-        p, n_iter = projected_gradient(
-            scaled, start, free, SMALLEST_PROBABILITY, step_tol, max_iter
-        )
-        p = forbid_gradient(p, "minimize_on_simplices has no gradient. Use solve.")
-        value, gap = measured(p)
-        converged = gap <= tol * jnp.maximum(jnp.abs(value), tol * first_gap)
+        def advance(state: tuple[CustomSolution, jax.Array]) -> tuple[CustomSolution, jax.Array]:
+            last = state[0]
+            steps = min(ROUND_STEPS, max_iter)
+            p = projected_gradient(scaled, last.probs, free, SMALLEST_PROBABILITY, steps)
+            value, gap = measured(p)
+            size = jnp.maximum(jnp.abs(value), tol * first_gap)
+            stalled = last.objective - value <= 8 * jnp.finfo(p.dtype).eps * size
+            converged = gap <= jnp.where(stalled, max(STALLED_GAP, tol), tol) * size
+            found = CustomSolution(p, value, gap, converged, last.n_iter + steps)
+            return found, ~converged & (found.n_iter < max_iter) & jnp.isfinite(value)
+
+        untried = CustomSolution(start, first_value, first_gap, jnp.array(False), jnp.int32(0))
+        found = jax.lax.while_loop(lambda state: state[1], advance, (untried, jnp.array(True)))[0]
+        found = forbid_gradient(found, "minimize_on_simplices has no gradient. Use solve.")
         valid = (b >= 0) & (b < 0.5) & ~unequal_weights(evidence).any()
-        return CustomSolution(p, value, gap, converged & valid, n_iter)
+        return found._replace(converged=found.converged & valid)
 
     with elapsed_time("projected gradient"):
         found = jax.block_until_ready(run(evidence, jnp.asarray(b, float)))

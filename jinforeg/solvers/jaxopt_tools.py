@@ -55,13 +55,9 @@ def projected_gradient(
     start: jax.Array,
     free: jax.Array,
     floor: float,
-    tol: float,
-    max_iter: int,
-) -> tuple[jax.Array, jax.Array]:
-    """Minimise over the `free` entries, which keep each row's sum and stay above `floor`.
-
-    Returns the minimiser and the number of iterations.
-    """
+    n_steps: int,
+) -> jax.Array:
+    """Descend over the `free` entries, which keep each row's sum and stay above `floor`."""
     jaxopt = _jaxopt()
     room = jnp.where(free, start - floor, 0).sum(axis=1, keepdims=True)
 
@@ -73,7 +69,6 @@ def projected_gradient(
         return jnp.where(free, floor + room * unit, start)
 
     solver = jaxopt.ProjectedGradient(
-        objective, project, maxiter=max_iter, maxls=60, tol=tol, implicit_diff=False, unroll=False
+        objective, project, maxiter=n_steps, maxls=60, tol=0, implicit_diff=False, unroll=False
     )
-    p, state = solver.run(start, None)
-    return p, state.iter_num
+    return solver.run(start, None).params

@@ -204,6 +204,14 @@ def test_projected_gradient_finds_the_same_optimum():
     np.testing.assert_allclose(general.probs, fast.probs, atol=2e-3)
 
 
+def test_projected_gradient_converges_where_rounding_keeps_the_gap_loose():
+    cover = jr.density_cover(two_bumps, (-1, 1), 40)
+    y = cover.place_labels([-0.8, 0.8], [0, 1])
+    general = jr.minimize_on_simplices(lambda p: jr.average_information(p, cover), y, b=0.05)
+    assert general.converged
+    np.testing.assert_allclose(general.probs, jr.solve(cover, y, b=0.05).probs, atol=2e-3)
+
+
 def test_projected_gradient_takes_a_written_out_likelihood():
     cover, y = random_cover(1)[0], random_evidence(1, "priors")
 
