@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import settings
@@ -5,6 +7,7 @@ from hypothesis import settings
 jax.config.update("jax_num_cpu_devices", 2)
 # Compilation is most of the time that these small problems take.
 jax.config.update("jax_disable_most_optimizations", True)
+gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are garbage.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
 
