@@ -64,17 +64,22 @@ def floored(p: jax.Array) -> jax.Array:
     return p + jnp.where(p < floor, floor, 0).astype(p.dtype)
 
 
+def ratio(top: Any, bottom: Any) -> jax.Array:
+    """`top / bottom`, and `top` where `bottom` is zero."""
+    return top / (bottom + (bottom == 0))
+
+
 @jax.custom_jvp
 def divergence(p: jax.Array, q: jax.Array) -> jax.Array:
     """`p log(p/q) - (p - q)`: never negative, so sums of it do not cancel."""
-    ratio = (p - q) / (p + q)
-    square = ratio**2
-    # The series of atanh(ratio) / ratio - 1, to the precision of the type.
+    gap = (p - q) / (p + q)
+    square = gap**2
+    # The series of atanh(gap) / gap - 1, to the precision of the type.
     tail = jnp.zeros_like(square)
     for power in range(3 if p.dtype.itemsize <= 4 else 8, 0, -1):
         tail = square * (tail + 1 / (2 * power + 1))
-    near = (p + q) * (square + (ratio + square) * tail)
-    return jnp.where(jnp.abs(ratio) < SERIES_LIMIT, near, p * jnp.log(p / q) - (p - q))
+    near = (p + q) * (square + (gap + square) * tail)
+    return jnp.where(jnp.abs(gap) < SERIES_LIMIT, near, p * jnp.log(p / q) - (p - q))
 
 
 @divergence.defjvp

@@ -9,6 +9,7 @@ from jax import lax
 
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import PackedRows, namespace, take
+from jinforeg.objectives.information import ratio
 
 # A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links follow
 # thin manifolds better, but cut small groups loose; 4 to 6 score alike.
@@ -118,11 +119,6 @@ def link_points(cover: Cover) -> Links:
         cover.component,
         cover.centred,
     )
-
-
-def ratio(top: Any, bottom: Any) -> jax.Array:
-    """`top / bottom`, and `top` where `bottom` is zero."""
-    return top / (bottom + (bottom == 0))
 
 
 def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jinforeg.covers.cover import Cover
-from jinforeg.objectives.information import floored, information_of_points, log_ratio
+from jinforeg.objectives.information import floored, information_of_points, log_ratio, ratio
 from jinforeg.solvers.constraints import LabelTerms
 from jinforeg.solvers.jaxopt_tools import bisect
 
@@ -76,13 +76,13 @@ class Problem:
         if budget is None:
             return self.from_logits(logits)
         tilt = jnp.where(self.labels.free, budget.cost / metric, 0)
-        tilt *= _ratio(budget.cost.sum(), (budget.cost * tilt).sum())
+        tilt *= ratio(budget.cost.sum(), (budget.cost * tilt).sum())
 
         def tilted(x: jax.Array) -> jax.Array:
             return self.from_logits(logits - jnp.sinh(x) * tilt)
 
         def overspent(x: jax.Array) -> jax.Array:
-            excess = _ratio((budget.cost * tilted(x)).sum() - budget.limit, budget.limit)
+            excess = ratio((budget.cost * tilted(x)).sum() - budget.limit, budget.limit)
             return jnp.where(tilt.any(), excess, 0)
 
         return tilted(bisect(overspent, TILT_LIMIT, logits.dtype))
@@ -100,7 +100,7 @@ class Problem:
     def centred(self, p: jax.Array, values: jax.Array) -> jax.Array:
         """`values` less their mean under `p`, on the free entries; zero on the others."""
         held = jnp.where(self.labels.free, p, 0)
-        mean = _ratio((held * values).sum(axis=1, keepdims=True), held.sum(axis=1, keepdims=True))
+        mean = ratio((held * values).sum(axis=1, keepdims=True), held.sum(axis=1, keepdims=True))
         return jnp.where(self.labels.free, values - mean, 0)
 
     def gap(self, p: jax.Array, value: jax.Array) -> jax.Array:
@@ -111,7 +111,7 @@ class Problem:
         if (budget := self.labels.budget) is not None:
             cost = self.centred(p, budget.cost)
             along = p * cost / self.metric(p)
-            multiplier = jnp.maximum(-_ratio((along * gradient).sum(), (along * cost).sum()), 0)
+            multiplier = jnp.maximum(-ratio((along * gradient).sum(), (along * cost).sum()), 0)
             gradient += multiplier * budget.cost
             slack = multiplier * jnp.abs(budget.limit - (budget.cost * p).sum())
         lowest = gradient.min(axis=1, keepdims=True, where=free, initial=jnp.inf)
@@ -121,7 +121,3 @@ class Problem:
 
     def _loss_gradient(self, p: jax.Array) -> jax.Array | float:
         return 0.0 if self.labels.likelihood is None else self.labels.likelihood.gradient(p)
-
-
-def _ratio(top: jax.Array, bottom: jax.Array) -> jax.Array:
-    return top / jnp.where(bottom > 0, bottom, 1)

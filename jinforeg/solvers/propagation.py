@@ -9,7 +9,8 @@ from jax import lax
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import take
 from jinforeg.evidence import as_evidence
-from jinforeg.solvers.links import Links, link_points, ratio
+from jinforeg.objectives.information import ratio
+from jinforeg.solvers.links import Links, link_points
 
 # Stop when doubling the steps, at the present rate, would change the solution by this part of
 # itself. A residual norm would stop while evidence is still travelling down a long chain.

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jinforeg.checks import is_traced
 from jinforeg.covers.cover import Cover
 from jinforeg.evidence import as_evidence
-from jinforeg.solvers.links import Links, link_points, ratio
+from jinforeg.objectives.information import ratio
+from jinforeg.solvers.links import Links, link_points
 from jinforeg.solvers.propagation import point_votes
 
 # Just below one, so that boundaries can still move to where regions are sparse before they freeze.

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from jinforeg.evidence import has_evidence
 from jinforeg.solvers.solve import checked_evidence, labelled_rows, numeric_settings
+from jinforeg.tuning.diagnostics import label_folds
 from jinforeg.tuning.lanes import Recipe, Task, run_lanes
 from jinforeg.tuning.sweep import make_grid, warn_of_failures
 
@@ -43,7 +44,8 @@ def cross_validate_sweep(
 
     A prediction is right if it lies among the row's most favoured classes. The best setting has
     the highest accuracy, and among equals the highest log-likelihood. Folds are stratified, keep
-    duplicates together and do not depend on the order of the rows.
+    duplicates together and do not depend on the order of the rows. A class's only label is never
+    hidden.
 
     >>> X = np.array([0.0, 1, 2, 3, 10, 11, 12, 13])[:, None]
     >>> cross_validate_sweep(X, [0, -1, -1, 0, 1, -1, -1, 1], radius=[0.5, 1.0]).best["radius"]
@@ -53,8 +55,12 @@ def cross_validate_sweep(
     cover = grid.cover
     evidence, point = labelled_rows(cover, checked_evidence(y, n_classes, cover.n_rows, constraint))
     rows = np.flatnonzero(has_evidence(evidence))
-    fold = np.zeros(len(point), np.int32)
-    fold[rows] = _folds(evidence[rows], point[rows], n_folds)
+    rows = rows[np.argsort(point[rows], kind="stable")]
+    fold = np.full(len(point), -1, np.int32)
+    fold[rows] = label_folds(point[rows], evidence[rows], max(n_folds, 1))
+    rows = rows[fold[rows] >= 0]
+    if fold.max() < 1:
+        raise ValueError("Cross-validation needs two folds or more, and two labels of a class.")
 
     limits = numeric_settings(cover, criterion, None, None)
     task = Task(cover.without_rows(), evidence, point, fold, point, *limits)
@@ -81,16 +87,3 @@ def cross_validate_sweep(
     where = np.unravel_index(winner, accuracy.shape)
     best = {name: axis[i].item() for (name, axis), i in zip(grid.axes.items(), where, strict=True)}
     return Selection(accuracy, accuracy_error, likelihood, likelihood_error, best, grid.axes)
-
-
-def _folds(evidence: np.ndarray, point: np.ndarray, n_folds: int) -> np.ndarray:
-    """Deal the labelled points out in turn, one kind of evidence after another."""
-    points, point_of_row = np.unique(point, return_inverse=True)
-    pooled = np.zeros((len(points), evidence.shape[1]))
-    np.add.at(pooled, point_of_row, evidence)
-    _, first, kind = np.unique(pooled > 0, axis=0, return_index=True, return_inverse=True)
-    if n_folds < 2 or (pooled > 0).sum(axis=0).max() < 2:
-        raise ValueError("Cross-validation needs two folds or more, and two labels of a class.")
-    fold = np.empty(len(points), np.int32)
-    fold[np.argsort(first[kind.ravel()], kind="stable")] = np.arange(len(points)) % n_folds
-    return fold[point_of_row]

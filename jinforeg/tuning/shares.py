@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jinforeg.solvers.links import MAX_SCORE, Links, ratio
+from jinforeg.objectives.information import ratio
+from jinforeg.solvers.links import MAX_SCORE, Links
 from jinforeg.solvers.sharpening import normalised
 
 # Walk steps shared by the labels of a class: a lone label must probe a wide patch, to say more
