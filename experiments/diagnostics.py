@@ -90,8 +90,9 @@ def main() -> None:
     arguments = folder_parser(__doc__, [*SETS, "cora", "pubmed"]).parse_args()
     warnings.simplefilter("ignore")
     sets = dict(load_sets(arguments.folder, arguments.sets))
-    print_rows("set", {name: on_features(d) for name, d in sets.items() if "edges" not in d})
-    print_rows("test accuracy, %", {name: on_graph(d) for name, d in sets.items() if "edges" in d})
+    for title, measure, key in (("set", on_features, "X"), ("test accuracy, %", on_graph, "edges")):
+        if rows := {name: measure(data) for name, data in sets.items() if key in data}:
+            print_rows(title, rows)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jinforeg.covers.cover import Cover
 from jinforeg.objectives.information import floored
@@ -33,6 +34,9 @@ EXPONENT = 0.5
 MAX_LAG = 0.1
 # Once the weights are right, solves this exact show the errors that light, slack regions hide.
 POLISH_TOLERANCE = 1e-2
+# Those regions also magnify the last error of the weights. So once `tol` is met, this many more
+# steps try for this part of it, which rounding may put out of reach.
+EXTRA_STEPS, EXTRA_PRECISION = 30, 0.01
 # Regions just under the maximum lose weight slowly, so each has a gain on its step: it grows while
 # the region stays on one side, and shrinks when it crosses. That cuts the iterations threefold.
 GAIN_GROWTH, GAIN_CUT, MIN_GAIN, MAX_GAIN = 1.2, 0.3, 0.02, 1000.0
@@ -48,6 +52,7 @@ class _State(NamedTuple):
     dual: jax.Array
     gain: jax.Array
     lead: jax.Array  # each region's last log f, over that of the regions at the maximum
+    extra: jax.Array  # steps that have met `tol`
     calm: jax.Array  # steps in a row at which the weights were right
     n_iter: jax.Array
 
@@ -74,16 +79,16 @@ def minimise_maximum(
     start, patch = first_step(average)
     noise = rounding_noise(average)
 
-    def balanced(step: Step, weights: jax.Array) -> jax.Array:
+    def balanced(step: Step, weights: jax.Array, precision: ArrayLike) -> jax.Array:
         f = coefficient * step.information
         # Rounding p moves each I by about eps sqrt(I), which no weights can even out.
         blur = coefficient * 4 * eps * (jnp.sqrt(step.information) + eps)
-        top = (f - blur).max()
+        top, goal = (f - blur).max(), precision * tol
         excess = (1 - TIE_BREAK) * top + ((floor - weights) * f).sum()
-        optimal = jnp.maximum(excess, 0) + step.decrement <= tol * step.value + noise
+        optimal = jnp.maximum(excess, 0) + step.decrement <= goal * step.value + noise
         # The objective hardly sees slack regions, yet p is wrong there until they weigh least.
-        slack = f + blur < (1 - jnp.sqrt(tol)) * top
-        overweight = slack & (weights > (1 + jnp.sqrt(tol)) * floor)
+        slack = f + blur < (1 - jnp.sqrt(goal)) * top
+        overweight = slack & (weights > (1 + jnp.sqrt(goal)) * floor)
         return optimal & ~overweight.any()
 
     def converged(state: _State) -> jax.Array:
@@ -113,12 +118,16 @@ def minimise_maximum(
         value = (weights * f).sum() + problem.loss(step.p)
         accuracy = jnp.where(polishing, POLISH_TOLERANCE, CG_TOLERANCE)
         following = newton_step(problem, step.p, value, patch, accuracy)
-        calm = jnp.where(balanced(following, weights), state.calm + 1, 0)
+        extra = state.extra + balanced(following, weights, 1)
+        precision = jnp.where((extra < EXTRA_STEPS) & ~polishing, EXTRA_PRECISION, 1)
+        calm = jnp.where(balanced(following, weights, precision), state.calm + 1, 0)
         gain, streak, n_iter = jnp.where(ready, gain, state.gain), streak * ready, state.n_iter + 1
-        return _State(following, weights, plain, streak, step.value, gain, lead, calm, n_iter)
+        return _State(
+            following, weights, plain, streak, step.value, gain, lead, extra, calm, n_iter
+        )
 
     zero, gain = jnp.int32(0), jnp.ones_like(prior)
-    first = _State(start, prior, prior, zero, start.value, gain, 0 * gain, zero, zero)
+    first = _State(start, prior, prior, zero, start.value, gain, 0 * gain, zero, zero, zero)
     last = lax.while_loop(unfinished, advance, first)
     # For any weights, the least weighted mean of f is a lower bound on the least maximum.
     f = coefficient * last.step.information

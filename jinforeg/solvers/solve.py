@@ -65,7 +65,8 @@ def solve(
     - `"likelihood"`: minimise the mean negative log-likelihood plus `strength` times the
       criterion (eq. 7). It takes any prior, and `b` plays no part.
 
-    `tol` is relative to the objective; the default leaves `probs` within 2e-3 of the optimum.
+    `tol` is relative to the objective; the default leaves `probs` within 2e-3 of the optimum, or
+    1e-2 in the slack regions of a float32 minimax solve.
     Called eagerly, bad arguments raise and a failure to converge warns. Under `jit` or `vmap`,
     either makes `converged` false. Average solutions are differentiable.
 

@@ -69,6 +69,9 @@ def fit_stack(
         sample_design = cache(lambda view: make_design(sample, views[view]))
         choices = _choose(folds, sample_design, list(views), beta, l2)
 
+        if len(order) > SELECTION_ROWS:
+            sample_design.cache_clear()  # The full designs need the room.
+
         members = []
         with progress_bar(len(choices), "Fitting") as bar:
             for choice in choices:

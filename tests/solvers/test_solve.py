@@ -59,6 +59,13 @@ def test_minimax_settles_in_slack_regions_and_where_weights_swing():
     assert solved(40, "likelihood").converged
 
 
+def test_minimax_in_float64_is_exact_in_slack_regions_at_the_default_tolerance(x64):
+    cover, y = random_cover(12)[0], random_evidence(12, "sets")
+    options = {"criterion": "minimax", "constraint": "expected", "b": 0.05}
+    exact = jr.solve(cover, y, tol=1e-10, **options).probs
+    np.testing.assert_allclose(jr.solve(cover, y, **options).probs, exact, atol=1e-4)
+
+
 def test_float64_is_far_more_exact(x64):
     cover, y = random_cover(0)[0], random_evidence(0, "sets")
     solution = jr.solve(cover, y, b=0.1)
