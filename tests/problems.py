@@ -1,5 +1,6 @@
 """Small problems that several test files share."""
 
+import jax
 import numpy as np
 import scipy.sparse
 from scipy.spatial.distance import cdist
@@ -62,3 +63,8 @@ def angle_solution(pdf, x, ends, b, power=1.0):
     time = np.concatenate([[0], np.cumsum(pdf((fine[1:] + fine[:-1]) / 2) ** -power)])
     low = np.arcsin(np.sqrt(b))
     return np.sin(low + (np.pi / 2 - 2 * low) * np.interp(x, fine, time / time[-1])) ** 2
+
+
+def two_devices(axis_types=None):
+    """The simulated CPU devices, which are there beside an accelerator too."""
+    return jax.make_mesh((2,), ("data",), axis_types, devices=jax.devices("cpu"))

@@ -16,6 +16,7 @@ from jinforeg.solvers import em
 from jinforeg.solvers.em import fit_em
 from jinforeg.solvers.em_penalties import region_table, sampled_information
 from jinforeg.solvers.maxent import fit_maxent
+from tests.problems import two_devices
 
 X, Y = make_blobs(121, n_features=3, centers=4, cluster_std=3.0, random_state=0)
 X = (X - X.mean(axis=0)) / X.std(axis=0)
@@ -107,7 +108,7 @@ def test_a_mesh_spreads_the_rows_and_changes_no_result(monkeypatch, axis_types, 
         return advance(plan, problem, *rest)
 
     monkeypatch.setattr(em, "advance", spy)
-    mesh = jax.make_mesh((2,), ("data",), axis_types)
+    mesh = two_devices(axis_types)
     with jax.set_mesh(mesh):
         spread = fit_em(linear, ZEROS, X, SETS, ADAM, l2=1.0, batch_size=batch_size, mesh=mesh)
     assert shards[0] == [64, 64]
@@ -118,7 +119,7 @@ def test_a_mesh_works_under_jit():
     def trace(mesh):
         return fit_em(linear, ZEROS, X, SETS, ADAM, mesh=mesh).trace
 
-    mesh = jax.make_mesh((2,), ("data",))
+    mesh = two_devices()
     np.testing.assert_allclose(jax.jit(lambda: trace(mesh))(), trace(None), atol=1e-3)
 
 

@@ -1,13 +1,12 @@
 import warnings
 
-import jax
 import numpy as np
 import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 import jinforeg as jr
 from jinforeg.tuning import lanes
-from tests.problems import moons
+from tests.problems import moons, two_devices
 
 X, Y, TRUTH = moons(60, labels=4)
 B, RADII = [0.0, 0.05, 0.3], [0.2, 0.6, 0.62]
@@ -43,7 +42,7 @@ def test_k_and_strength_in_small_chunks_keeping_only_scores(monkeypatch):
 
 
 def test_lanes_spread_over_a_mesh():
-    spread = jr.sweep(X, Y, b=B, radius=RADII, mesh=jax.make_mesh((2,), ("devices",)))
+    spread = jr.sweep(X, Y, b=B, radius=RADII, mesh=two_devices())
     np.testing.assert_allclose(spread.probs, jr.sweep(X, Y, b=B, radius=RADII).probs, atol=1e-5)
 
 
