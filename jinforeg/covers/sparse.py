@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# A product is unrolled over the width, so the width bounds its compilation time.
+# A product is unrolled over at most this many slots, which bounds its compilation time.
 MAX_WIDTH = 32
 # Lines this much wider than the mean row leave few rows to overflow and few slots empty.
 WIDTH_OVER_MEAN = 1.35
 # Spare overflow lines up to this many cost little and let similar data share a program.
 CHEAP_SPARE_LINES = 2048
+# Lines that hold whole rows are widened to a multiple of this, for the same reason.
+WIDTH_STEP = 8
+# With fewer columns a CPU gains nothing from unrolling, which doubles the compilation time.
+UNROLLED_COLUMNS = 4
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +53,8 @@ class PackedRows:
         return self._combined(per_line, "min")
 
     def _combined(self, per_line: Any, how: str) -> Any:
+        if not self.overflow_row.size:
+            return per_line
         first, rest = per_line[: self.n_rows], per_line[self.n_rows :]
         if namespace(per_line) is jnp:
             return getattr(first.at[self.overflow_row], how)(rest, mode="promise_in_bounds")
@@ -69,15 +75,9 @@ class PackedRows:
     ) -> jax.Array:
         """`sum_j values[r, j] term(per_column[j], per_row[r])` for each row `r`."""
         own = self.per_line(per_row)
-
-        def add(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            index, value = slot
-            return total + _scaled(value, term(take(per_column, index), own)), None
-
-        like = jax.eval_shape(lambda: term(take(per_column, self.index[0]), own))
-        zero = jnp.zeros(like.shape, jnp.result_type(like.dtype, values.dtype))
-        # Recomputing in reverse mode keeps memory at one slot's terms.
-        return self.row_sums(lax.scan(jax.checkpoint(add), zero, (self.index, values))[0])
+        return self.row_sums(
+            _over_slots(lambda i, v: _scaled(v, term(take(per_column, i), own)), self.index, values)
+        )
 
     def least(self, values: jax.Array, ids: jax.Array, none: int) -> jax.Array:
         """The least of `ids` over each row's non-zero entries, or `none`."""
@@ -107,11 +107,9 @@ def pack_rows(
 ) -> tuple[PackedRows, np.ndarray]:
     """Pack a CSR pattern into `n_rows` or more lines; also return each entry's flat slot."""
     lengths = np.diff(row_start)
-    width = _width(lengths)
-    extra_lines = np.maximum(lengths - 1, 0) // width
+    width, n_overflow = _layout(lengths, n_rows)
+    extra_lines = _extra_lines(lengths, width)
     overflow_row = np.repeat(np.arange(len(lengths), dtype=np.int32), extra_lines)
-    step = max(n_rows // 16, min(n_rows // 2, CHEAP_SPARE_LINES))
-    n_overflow = 0 if (lengths == width).all() else (len(overflow_row) // step + 1) * step
 
     line_lengths = np.minimum(lengths, width)
     line_start = np.concatenate([row_start[:-1], np.zeros(len(overflow_row), row_start.dtype)])
@@ -135,32 +133,57 @@ def pack_rows(
     return PackedRows(index, np.concatenate([overflow_row, spare])), slot  # type: ignore[arg-type]
 
 
-def _width(lengths: np.ndarray) -> int:
+def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
+    """The width of the lines, and how many of them there are for overflow."""
     longest = max(int(lengths.max()), 1)
     if lengths.min() == longest:
-        return -(-longest // -(-longest // MAX_WIDTH))
-    return int(np.clip(4 * np.round(WIDTH_OVER_MEAN * lengths.mean() / 4), 4, MAX_WIDTH))
+        width = -(-longest // -(-longest // MAX_WIDTH))
+        if width == longest:
+            return width, 0
+    else:
+        width = int(np.clip(4 * np.round(WIDTH_OVER_MEAN * lengths.mean() / 4), 4, MAX_WIDTH))
+    step = max(n_rows // 16, min(n_rows // 2, CHEAP_SPARE_LINES))
+    n_overflow = int(_extra_lines(lengths, width).sum() // step + 1) * step
+    # Overflow costs a scatter in every product, so whole rows win where they take no more slots.
+    whole = -(-longest // WIDTH_STEP) * WIDTH_STEP
+    return (whole, 0) if whole * n_rows <= width * (n_rows + n_overflow) else (width, n_overflow)
+
+
+def _extra_lines(lengths: np.ndarray, width: int) -> np.ndarray:
+    return np.maximum(lengths - 1, 0) // width
 
 
 def _scaled(value: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.expand_dims(value, tuple(range(1, rows.ndim))) * rows
 
 
+def _in_turn(term: Callable, slots: tuple[jax.Array, ...], unroll: int = 1) -> jax.Array:
+    like = jax.eval_shape(term, *(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in slots))
+    # Recomputing in reverse mode keeps memory at one slot's terms.
+    add = jax.checkpoint(lambda total, slot: (total + term(*slot), None), prevent_cse=False)
+    return lax.scan(add, jnp.zeros(like.shape, like.dtype), slots, unroll=unroll)[0]
+
+
+def _over_slots(term: Callable, *slots: jax.Array, on_cpu: Callable = _in_turn) -> jax.Array:
+    """The sum of `term` over the slots. An accelerator fuses a gather and a sum; a CPU does not."""
+    at_once = jax.checkpoint(lambda: jax.vmap(term)(*slots).sum(axis=0), prevent_cse=False)
+    return lax.platform_dependent(cpu=lambda: on_cpu(term, slots), default=at_once)
+
+
+def _in_one_pass(term: Callable, slots: tuple[jax.Array, ...]) -> jax.Array:
+    def total() -> jax.Array:
+        return _in_turn(term, slots, MAX_WIDTH)
+
+    # XLA's CPU backend would fuse whatever makes the operand into every gather and redo it
+    # there, at ten times the cost. It does not fuse across a branch that it cannot predict.
+    like = jax.eval_shape(total)
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, total, lambda: jnp.zeros(like.shape, like.dtype))
+
+
 @jax.jit
 def _product(rows: PackedRows, values: jax.Array, operand: jax.Array) -> jax.Array:
-    def gathered(operand: jax.Array) -> jax.Array:
-        # A sum of column gathers fuses into one pass; a gather and a reduction do not.
-        total = _scaled(values[0], take(operand, rows.index[0]))
-        for position in range(1, len(values)):
-            total += _scaled(values[position], take(operand, rows.index[position]))
-        return total
-
-    def unfused(operand: jax.Array) -> jax.Array:
-        # XLA's CPU backend would fuse whatever makes the operand into every gather and redo it
-        # there, at ten times the cost. It does not fuse across a branch that it cannot predict.
-        shape = (values.shape[1], *operand.shape[1:])
-        always = lax.optimization_barrier(jnp.array(True))
-        return lax.cond(always, gathered, lambda _: jnp.zeros(shape, operand.dtype), operand)
-
-    operand = operand.astype(jnp.result_type(values, operand))
-    return rows.row_sums(lax.platform_dependent(operand, cpu=unfused, default=gathered))
+    on_cpu = _in_one_pass if operand.size >= UNROLLED_COLUMNS * len(operand) else _in_turn
+    return rows.row_sums(
+        _over_slots(lambda i, v: _scaled(v, take(operand, i)), rows.index, values, on_cpu=on_cpu)
+    )

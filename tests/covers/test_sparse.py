@@ -5,16 +5,17 @@ import scipy.sparse
 from jinforeg import graph_cover, region_cover
 
 
+@pytest.mark.parametrize("columns", [3, 9])
 @pytest.mark.parametrize("density", [0.02, 0.6])
-def test_both_products_match_scipy_with_hubs_and_empty_rows(density):
+def test_both_products_match_scipy_with_hubs_and_empty_rows(density, columns):
     rng = np.random.default_rng(0)
     membership = rng.random((90, 150)) * (rng.random((90, 150)) < density)
     membership[3], membership[:, 7] = 1, 1
     membership[5] = 0
     cover = region_cover(membership)
     W = membership / np.maximum(membership.sum(axis=1, keepdims=True), 1e-30)
-    u = rng.normal(size=(len(cover.mass), 3)).astype("f")
-    v = rng.normal(size=(len(cover.variance), 3)).astype("f")
+    u = rng.normal(size=(len(cover.mass), columns)).astype("f")
+    v = rng.normal(size=(len(cover.variance), columns)).astype("f")
     point, region = np.asarray(cover.rows.point), np.asarray(cover.rows.region)
     np.testing.assert_allclose(np.asarray(cover.region_means(u))[region], W @ u[point], atol=1e-5)
     np.testing.assert_allclose(np.asarray(cover.point_sums(v))[point], W.T @ v[region], atol=1e-5)
