@@ -31,17 +31,25 @@ class _Iterate(NamedTuple):
 class Hessian:
     """The curvature at `p`, on the changes that keep the constraints."""
 
-    def __init__(self, problem: Problem, p: jax.Array, value: jax.Array, patch: jax.Array) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        p: jax.Array,
+        value: jax.Array,
+        gradient: jax.Array,
+        patch: jax.Array,
+    ) -> None:
         self.problem, self.p = problem, p
         self.metric = problem.metric(p)
-        self.pull = problem.coefficient[:, None] / floored(problem.cover.region_means(p))
+        self.q = floored(problem.cover.region_means(p))
+        self.pull = problem.coefficient[:, None] / self.q
         self.cost = None
         if problem.labels.budget is not None:
             self.cost = problem.centred(p, problem.labels.budget.cost)
             norm = self.inner(self.cost, self.cost / self.metric)
             # The change that spends one unit of the budget most cheaply.
             self.spend = self.cost / self.metric / jnp.where(norm > 0, norm, 1)
-        self.gradient = self.as_residual(problem.gradient(p))
+        self.gradient = self.as_residual(gradient)
 
         # Information is linear in the scale of a class that no fixed label holds, so Newton's
         # step along it is unbounded. This damping bounds it, and vanishes at an inner optimum.
@@ -76,11 +84,14 @@ class Hessian:
         return change - self.spend * self.inner(self.cost, change)
 
     def times(self, change: jax.Array) -> jax.Array:
-        cover, likelihood = self.problem.cover, self.problem.labels.likelihood
-        absolute = self.p * change
-        result = (self.problem.degree + self.damping) * change
-        result -= cover.point_sums(self.pull * cover.region_means(absolute))
+        likelihood, absolute = self.problem.labels.likelihood, self.p * change
+        result = (self.problem.degree + self.damping) * change + self.through_regions(absolute)
         return result if likelihood is None else result + likelihood.curvature(self.p, absolute)
+
+    def through_regions(self, absolute: jax.Array) -> jax.Array:
+        """The part of `times` that points pass to each other, for an absolute change of `p`."""
+        cover = self.problem.cover
+        return -cover.point_sums(self.pull * cover.region_means(absolute))
 
     def solve(
         self, right: jax.Array, tolerance: ArrayLike, max_iter: int
@@ -97,7 +108,7 @@ class Hessian:
             size = self.inner(old.residual, guess)
             goal = jnp.where(old.steps == 0, tolerance**2 * size, goal)
             direction = guess + size / old.size * old.direction
-            bent = self.times(direction)
+            bent = self.problem.centred(self.p, self.times(direction))
             curvature = self.inner(direction, bent)
             # Curvature fails to be positive only once rounding is all that is left.
             sound = (curvature > 0) & (size > 0)

@@ -27,7 +27,7 @@ def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]
     problem, tol, max_iter = forbid_gradient(primals, "solve has first derivatives only.")
     optimum = minimise_average(problem, tol, max_iter)
     p = optimum.p
-    hessian = Hessian(problem, p, problem.value(p)[0], patches_of(problem))
+    hessian = Hessian(problem, p, optimum.objective, problem.gradient(p), patches_of(problem))
 
     leaves, structure = jax.tree.flatten(problem)
     real = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -62,6 +62,9 @@ def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]
 
     change = root_tangent(residual, jnp.zeros_like(p), parameters, moves, solve)
     dp = jax.jvp(carried, (parameters,), (moves,))[1] + p * change
+    _, rise = jax.jvp(
+        lambda p, parameters: with_parameters(parameters).value(p)[0], (p, parameters), (dp, moves)
+    )
     # The gap of an exact solution is zero at every parameter.
     discrete = np.zeros((), jax.dtypes.float0)
-    return optimum, Optimum(dp, jnp.zeros_like(optimum.gap), discrete, discrete)  # type: ignore[arg-type]
+    return optimum, Optimum(dp, rise, jnp.zeros_like(optimum.gap), discrete, discrete)  # type: ignore[arg-type]

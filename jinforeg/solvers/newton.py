@@ -1,6 +1,7 @@
 """The average criterion (eq. 5): safeguarded Newton steps, each followed by one sweep."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,32 +22,42 @@ SHORTEST_STEP = 1e-4
 PATIENCE = 10
 
 
-class Step(NamedTuple):
-    """A point, and what the Newton step that led to it says about its error."""
-
-    p: jax.Array
-    value: jax.Array
-    information: jax.Array
-    decrement: jax.Array  # the predicted distance from the optimal value; infinite if unknown
-    movement: jax.Array  # the largest predicted change of a probability
-
-
 class Optimum(NamedTuple):
     """A solver's result on the cover's points, in the units of the problem that it was given."""
 
     p: jax.Array
+    objective: jax.Array
     gap: jax.Array
     converged: jax.Array
     n_iter: jax.Array
 
 
-def first_step(problem: Problem) -> tuple[Step, jax.Array]:
-    """The feasible start, and the patches for every later step."""
-    p = floored(problem.labels.start)
-    if problem.labels.budget is not None:
-        p = problem.feasible_point(jnp.log(p), jnp.ones_like(problem.degree))
-    unknown = jnp.array(jnp.inf, p.dtype)
-    return Step(p, *problem.value(p), unknown, unknown), patches_of(problem)
+class Trial(NamedTuple):
+    """A point along a step."""
+
+    size: jax.Array
+    p: jax.Array
+    value: jax.Array
+    information: jax.Array
+
+
+class Direction(NamedTuple):
+    """A Newton step, and what it says about the error of the point that it starts from."""
+
+    change: jax.Array  # relative to p
+    decrement: jax.Array  # the predicted distance from the optimal value
+    movement: jax.Array  # the largest predicted change of a probability
+    solved: jax.Array
+
+
+class _State(NamedTuple):
+    p: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    following: Direction
+    calm: jax.Array  # steps in a row whose decrement met `tol`
+    converged: jax.Array
+    n_iter: jax.Array
 
 
 def patches_of(problem: Problem) -> jax.Array:
@@ -61,54 +72,71 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
-def newton_step(
-    problem: Problem,
-    p: jax.Array,
-    value: jax.Array,
-    patch: jax.Array,
-    tolerance: Any = CG_TOLERANCE,
-) -> Step:
-    """One Newton step and one sweep, shortened until the objective falls."""
-    hessian = Hessian(problem, p, value, patch)
+def newton_direction(hessian: Hessian, tolerance: float | jax.Array = CG_TOLERANCE) -> Direction:
+    """The step that minimises the quadratic model of `hessian`."""
     change, solved = hessian.solve(-hessian.gradient, tolerance, CG_MAX_ITER)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
-    allowance = 32 * jnp.finfo(p.dtype).eps * value + rounding_noise(problem)
+    return Direction(change, decrement, jnp.abs(hessian.p * change).max(), solved)
 
-    def attempt(state: tuple) -> tuple:
-        size = state[0] / 2
-        e = size * change
-        # Exact in p where it grows, and positive where it shrinks.
-        grown = jnp.where(e > 0, jnp.log1p(jnp.abs(e)), jnp.maximum(e, -MAX_SHRINK))
-        trial = problem.sweep(problem.from_logits(jnp.log(p) + grown), size)
-        return size, trial, *problem.value(trial)
 
-    def too_long(state: tuple) -> jax.Array:
-        size, _, reached, _ = state
-        falls = reached <= value - 1e-2 * size * decrement + allowance
-        return ~falls & (size > SHORTEST_STEP)
+def line_search(
+    start: Trial,
+    direction: Direction,
+    noise: jax.Array,
+    evaluate: Callable[[jax.Array, jax.Array], Trial],
+) -> Trial:
+    """Halve the step until the value falls. `evaluate` takes its size and the logits it gives."""
+    allowance = 32 * jnp.finfo(start.p.dtype).eps * start.value + noise
 
-    untried = jnp.array(2, p.dtype), p, value + jnp.inf, jnp.zeros_like(problem.coefficient)
-    _, moved, lower, information = lax.while_loop(too_long, attempt, untried)
-    known = jnp.where(solved, decrement, jnp.inf)
-    return Step(moved, lower, information, known, jnp.abs(p * change).max())
+    def attempt(last: Trial) -> Trial:
+        e = last.size / 2 * direction.change
+        # Straight in p, to follow flat valleys, until a probability has halved.
+        straight = jnp.maximum(e, -0.5)
+        grown = jnp.maximum(jnp.log1p(straight) + e - straight, -MAX_SHRINK)
+        return evaluate(last.size / 2, jnp.log(start.p) + grown)
+
+    def too_long(last: Trial) -> jax.Array:
+        falls = last.value <= start.value - 1e-2 * last.size * direction.decrement + allowance
+        return ~falls & (last.size > SHORTEST_STEP)
+
+    untried = start._replace(size=2 * start.size, value=start.value + jnp.nan)
+    return lax.while_loop(too_long, attempt, untried)
 
 
 def minimise_average(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> Optimum:
-    """Step until the decrement is below `tol` times the objective and `p` has stopped moving."""
-    start, patch = first_step(problem)
-    noise = rounding_noise(problem)
+    """Step until the decrement is below `tol` times the objective and `p` has stopped moving.
 
-    def converged(step: Step, calm: jax.Array) -> jax.Array:
-        return (calm > 0) & ((step.movement <= jnp.sqrt(tol) / 2) | (calm >= PATIENCE))
+    The loop starts with a step of zero and ends before its last solve, so that the value and the
+    gradient are each compiled once.
+    """
+    patch, noise = patches_of(problem), rounding_noise(problem)
 
-    def unfinished(state: tuple[Step, jax.Array, jax.Array]) -> jax.Array:
-        step, calm, n_iter = state
-        return ~converged(step, calm) & (n_iter < max_iter) & jnp.isfinite(step.value)
+    def evaluate(size: jax.Array, logits: jax.Array) -> Trial:
+        p = problem.sweep(problem.from_logits(logits), size)
+        return Trial(size, p, *problem.value(p))
 
-    def advance(state: tuple[Step, jax.Array, jax.Array]) -> tuple[Step, jax.Array, jax.Array]:
-        step, calm, n_iter = state
-        step = newton_step(problem, step.p, step.value, patch)
-        return step, jnp.where(step.decrement <= tol * step.value + noise, calm + 1, 0), n_iter + 1
+    def unfinished(state: _State) -> jax.Array:
+        return ~state.converged & (state.n_iter < max_iter) & ~jnp.isnan(state.value)
 
-    step, calm, n_iter = lax.while_loop(unfinished, advance, (start, jnp.int32(0), jnp.int32(0)))
-    return Optimum(step.p, problem.gap(step.p, step.value), converged(step, calm), n_iter)
+    def advance(state: _State) -> _State:
+        taken, blank = state.following, jnp.zeros_like(problem.coefficient)
+        _, p, value, _ = line_search(
+            Trial(one, state.p, state.value, blank), taken, noise, evaluate
+        )
+        calm = jnp.where(taken.solved & (taken.decrement <= tol * value + noise), state.calm + 1, 0)
+        converged = (calm > 0) & ((taken.movement <= jnp.sqrt(tol) / 2) | (calm >= PATIENCE))
+        state = _State(p, value, problem.gradient(p), taken, calm, converged, state.n_iter + 1)
+        following = lax.cond(
+            unfinished(state),
+            lambda: newton_direction(Hessian(problem, p, value, state.gradient, patch)),
+            lambda: taken,
+        )
+        return state._replace(following=following)
+
+    p = floored(problem.labels.start)
+    zeros, one, no = jnp.zeros_like(p), jnp.ones((), p.dtype), jnp.array(False)
+    rest = Direction(zeros, 0 * one, 0 * one, no)
+    first = _State(p, jnp.inf * one, zeros, rest, jnp.int32(0), no, jnp.int32(-1))
+    last = lax.while_loop(unfinished, advance, first)
+    gap = problem.gap(last.p, last.value, last.gradient)
+    return Optimum(last.p, last.value, gap, last.converged, last.n_iter)

@@ -39,20 +39,22 @@ class Problem:
         return (self.coefficient * information).sum() + self.loss(p), information
 
     def gradient(self, p: jax.Array) -> jax.Array:
-        """`sum_Q c_Q P(i|Q) log(p_i / q_Q)` (eq. 4), plus the loss's gradient."""
+        return self.information_gradient(p) + self._loss_gradient(p)
+
+    def information_gradient(self, p: jax.Array) -> jax.Array:
+        """`sum_Q c_Q P(i|Q) log(p_i / q_Q)` (eq. 4)."""
         cover, c = self.cover, self.coefficient[:, None]
         q = cover.region_means(p)
         q = jnp.where(q > 0, q, 1)
         # On long chains, rounding q would drown the gradient, so its error is carried along.
         error = cover.members.sum_terms(jnp.subtract, cover.weight, p, q) / q
         regions = jnp.stack([q, error, jnp.broadcast_to(c, q.shape)], axis=1)
-        gradient = cover.holders.sum_terms(
+        return cover.holders.sum_terms(
             lambda region, p: region[:, 2] * (log_ratio(p, region[:, 0]) - region[:, 1]),
             cover.holder_weight,
             regions,
             p,
         )
-        return gradient + self._loss_gradient(p)
 
     def metric(self, p: jax.Array) -> jax.Array:
         """Each point's own curvature for relative changes of `p`, as a positive column."""
@@ -103,9 +105,9 @@ class Problem:
         mean = ratio((held * values).sum(axis=1, keepdims=True), held.sum(axis=1, keepdims=True))
         return jnp.where(self.labels.free, values - mean, 0)
 
-    def gap(self, p: jax.Array, value: jax.Array) -> jax.Array:
+    def gap(self, p: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
         """A bound on `value` minus the optimum: a convex function lies above its tangent."""
-        gradient, free = self.gradient(p), self.labels.free
+        free = self.labels.free
         size = (jnp.abs(gradient) * p).sum(where=free) + value
         slack = jnp.zeros_like(value)
         if (budget := self.labels.budget) is not None:

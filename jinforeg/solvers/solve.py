@@ -20,7 +20,6 @@ from jinforeg.checks import (
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import take
 from jinforeg.evidence import as_evidence, has_evidence
-from jinforeg.objectives.information import information_of_points
 from jinforeg.padding import pad_rows, padded_size
 from jinforeg.progress import elapsed_time
 from jinforeg.solvers.constraints import CONSTRAINTS, label_terms, unequal_weights
@@ -28,9 +27,9 @@ from jinforeg.solvers.implicit import average_optimum
 from jinforeg.solvers.minimax import minimise_maximum
 from jinforeg.solvers.problem import Problem
 
-DEFAULT_MAX_ITER = {"average": 200, "minimax": 20_000}
-# Looser than this, slack regions of a minimax solution can still be far off.
-MINIMAX_TOL = 1e-5
+DEFAULT_MAX_ITER = {"average": 200, "minimax": 1000}
+# A third of what the tie-break costs.
+MINIMAX_TOL = 1e-4
 
 
 class Solution(NamedTuple):
@@ -65,8 +64,7 @@ def solve(
     - `"likelihood"`: minimise the mean negative log-likelihood plus `strength` times the
       criterion (eq. 7). It takes any prior, and `b` plays no part.
 
-    `tol` is relative to the objective; the default leaves `probs` within 2e-3 of the optimum, or
-    1e-2 in the slack regions of a float32 minimax solve.
+    `tol` is relative to the objective; the default leaves `probs` within 2e-3 of the optimum.
     Called eagerly, bad arguments raise and a failure to converge warns. Under `jit` or `vmap`,
     either makes `converged` false. Average solutions are differentiable.
 
@@ -182,18 +180,16 @@ def solve_points(
     if labels.likelihood is not None:
         scaled = dataclasses.replace(labels.likelihood, weight=labels.likelihood.weight / unit)
         labels = dataclasses.replace(labels, likelihood=scaled)
-    problem = Problem.weighted(cover, labels, coefficient)
     max_iter = jnp.where(valid, max_iter, 0)
     if criterion == "average":
-        optimum = average_optimum(problem, tol, max_iter)
+        optimum = average_optimum(Problem.weighted(cover, labels, coefficient), tol, max_iter)
     else:
         optimum = minimise_maximum(cover, labels, coefficient, tol, max_iter)
 
-    terms = coefficient * information_of_points(optimum.p, cover)
-    objective = (terms.sum() if criterion == "average" else terms.max()) + problem.loss(optimum.p)
     probs = jnp.where(labels.free, optimum.p, labels.start)
     probs, objective, gap = (
-        jnp.where(valid, value, jnp.nan) for value in (probs, unit * objective, unit * optimum.gap)
+        jnp.where(valid, value, jnp.nan)
+        for value in (probs, unit * optimum.objective, unit * optimum.gap)
     )
     converged = optimum.converged & jnp.isfinite(objective)
     return Solution(probs, objective, gap, converged, optimum.n_iter, labels.reached)

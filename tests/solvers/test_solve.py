@@ -66,6 +66,27 @@ def test_minimax_in_float64_is_exact_in_slack_regions_at_the_default_tolerance(x
     np.testing.assert_allclose(jr.solve(cover, y, **options).probs, exact, atol=1e-4)
 
 
+def test_minimax_in_float32_is_exact_where_only_the_tie_break_decides():
+    # In these, the regions at the maximum are indifferent to how a candidate set is split.
+    def solved(seed, tol=None):
+        options = {"criterion": "minimax", "constraint": "likelihood", "tol": tol}
+        return jr.solve(random_cover(seed)[0], random_evidence(seed, "sets"), **options).probs
+
+    for seed in (4, 11, 15, 30, 33, 36):
+        with jax.enable_x64(True):
+            exact = np.asarray(solved(seed, 1e-9))
+        np.testing.assert_allclose(solved(seed), exact, atol=2e-3)
+
+
+@pytest.mark.parametrize("b", [0, 0.05])
+def test_minimax_on_a_long_chain_in_float32(b):
+    cover = jr.density_cover(two_bumps, (-1, 1), 4000)
+    ends = cover.centres[[400, 3200]]
+    solution = jr.solve(cover, cover.place_labels(ends, [0, 1]), b=b, criterion="minimax")
+    exact = angle_solution(two_bumps, cover.centres, ends, b, power=0.5)
+    np.testing.assert_allclose(solution.probs[:, 1], exact, atol=2e-4)
+
+
 def test_float64_is_far_more_exact(x64):
     cover, y = random_cover(0)[0], random_evidence(0, "sets")
     solution = jr.solve(cover, y, b=0.1)
