@@ -1,8 +1,9 @@
 """A sparse matrix packed for gathers, which XLA runs many times faster than scatters."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,8 @@ class PackedRows:
 
     index: jax.Array  # (width, lines): the column of each slot
     overflow_row: jax.Array  # (overflow lines,): the row that each continues
+    # If set, later slots are empty in every line. Loops then stop there, but have no gradient.
+    n_used: jax.Array | None = None
 
     @property
     def n_rows(self) -> int:
@@ -75,19 +78,56 @@ class PackedRows:
     ) -> jax.Array:
         """`sum_j values[r, j] term(per_column[j], per_row[r])` for each row `r`."""
         own = self.per_line(per_row)
-        return self.row_sums(
-            _over_slots(lambda i, v: _scaled(v, term(take(per_column, i), own)), self.index, values)
-        )
+        return self._summed(lambda i, v: _scaled(v, term(take(per_column, i), own)), values)
 
     def least(self, values: jax.Array, ids: jax.Array, none: int) -> jax.Array:
         """The least of `ids` over each row's non-zero entries, or `none`."""
 
-        def lower(least: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            index, value = slot
-            return jnp.minimum(least, jnp.where(value > 0, take(ids, index), none)), None
+        def lower(least: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+            return jnp.minimum(least, jnp.where(value > 0, take(ids, index), none))
 
         start = jnp.full(self.index.shape[1], none, ids.dtype)
-        return self.row_minima(lax.scan(lower, start, (self.index, values))[0])
+        return self.row_minima(self._fold(lower, start, values))
+
+    def trimmed(self, values: jax.Array) -> Self:
+        """The same pattern, for loops that skip the last slots where all `values` are zero."""
+        position = jnp.arange(1, len(values) + 1, dtype=jnp.int32)[:, None]
+        return dataclasses.replace(self, n_used=jnp.where(values != 0, position, 0).max())
+
+    def _summed(self, term: Callable, values: jax.Array, unrolled: bool = False) -> jax.Array:
+        """The sum of `term(index, value)` over each row's slots."""
+        term = jax.jit(term)  # Traced once, for its shape and for both platforms.
+        slot = (jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (self.index, values))
+        like = term.eval_shape(*slot)
+        zero = functools.partial(jnp.zeros, like.shape, like.dtype)
+
+        def in_turn(unroll: int = 1) -> jax.Array:
+            return self._fold(lambda total, *slot: total + term(*slot), zero(), values, unroll)
+
+        def in_one_pass() -> jax.Array:
+            # XLA's CPU backend would fuse whatever makes the operand into every gather and redo it
+            # there, at ten times the cost. It does not fuse across a branch that it cannot predict.
+            always = lax.optimization_barrier(jnp.array(True))
+            return lax.cond(always, lambda: in_turn(MAX_WIDTH), zero)
+
+        def at_once() -> jax.Array:
+            # An accelerator fuses a gather and a sum; a CPU does not.
+            return _recomputed(lambda: jax.vmap(term)(self.index, values).sum(axis=0))()
+
+        on_cpu = in_one_pass if unrolled else in_turn
+        return self.row_sums(lax.platform_dependent(cpu=on_cpu, default=at_once))
+
+    def _fold(self, add: Callable, start: jax.Array, values: jax.Array, unroll: int = 1) -> Any:
+        slots = self.index, values
+        if self.n_used is None or unroll > 1:
+            step = _recomputed(lambda total, slot: (add(total, *slot), None))
+            return lax.scan(step, start, slots, unroll=unroll)[0]
+
+        def step_at(position: jax.Array, total: jax.Array) -> jax.Array:
+            pick = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+            return add(total, *(pick(x, position, keepdims=False) for x in slots))
+
+        return lax.fori_loop(jnp.int32(0), self.n_used, step_at, start)
 
 
 def namespace(array: Any) -> Any:
@@ -157,33 +197,12 @@ def _scaled(value: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.expand_dims(value, tuple(range(1, rows.ndim))) * rows
 
 
-def _in_turn(term: Callable, slots: tuple[jax.Array, ...], unroll: int = 1) -> jax.Array:
-    like = jax.eval_shape(term, *(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in slots))
-    # Recomputing in reverse mode keeps memory at one slot's terms.
-    add = jax.checkpoint(lambda total, slot: (total + term(*slot), None), prevent_cse=False)
-    return lax.scan(add, jnp.zeros(like.shape, like.dtype), slots, unroll=unroll)[0]
-
-
-def _over_slots(term: Callable, *slots: jax.Array, on_cpu: Callable = _in_turn) -> jax.Array:
-    """The sum of `term` over the slots. An accelerator fuses a gather and a sum; a CPU does not."""
-    at_once = jax.checkpoint(lambda: jax.vmap(term)(*slots).sum(axis=0), prevent_cse=False)
-    return lax.platform_dependent(cpu=lambda: on_cpu(term, slots), default=at_once)
-
-
-def _in_one_pass(term: Callable, slots: tuple[jax.Array, ...]) -> jax.Array:
-    def total() -> jax.Array:
-        return _in_turn(term, slots, MAX_WIDTH)
-
-    # XLA's CPU backend would fuse whatever makes the operand into every gather and redo it
-    # there, at ten times the cost. It does not fuse across a branch that it cannot predict.
-    like = jax.eval_shape(total)
-    always = lax.optimization_barrier(jnp.array(True))
-    return lax.cond(always, total, lambda: jnp.zeros(like.shape, like.dtype))
+def _recomputed(function: Callable) -> Callable:
+    """Recomputing in reverse mode saves storing a term for every slot."""
+    return jax.checkpoint(function, prevent_cse=False)
 
 
 @jax.jit
 def _product(rows: PackedRows, values: jax.Array, operand: jax.Array) -> jax.Array:
-    on_cpu = _in_one_pass if operand.size >= UNROLLED_COLUMNS * len(operand) else _in_turn
-    return rows.row_sums(
-        _over_slots(lambda i, v: _scaled(v, take(operand, i)), rows.index, values, on_cpu=on_cpu)
-    )
+    unrolled = operand.size >= UNROLLED_COLUMNS * len(operand)
+    return rows._summed(lambda i, v: _scaled(v, take(operand, i)), values, unrolled)

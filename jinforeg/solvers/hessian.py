@@ -108,7 +108,7 @@ class Hessian:
             size = self.inner(old.residual, guess)
             goal = jnp.where(old.steps == 0, tolerance**2 * size, goal)
             direction = guess + size / old.size * old.direction
-            bent = self.problem.centred(self.p, self.times(direction))
+            bent = self.times(direction)
             curvature = self.inner(direction, bent)
             # Curvature fails to be positive only once rounding is all that is left.
             sound = (curvature > 0) & (size > 0)

@@ -102,7 +102,7 @@ class Problem:
     def centred(self, p: jax.Array, values: jax.Array) -> jax.Array:
         """`values` less their mean under `p`, on the free entries; zero on the others."""
         held = jnp.where(self.labels.free, p, 0)
-        mean = ratio((held * values).sum(axis=1, keepdims=True), held.sum(axis=1, keepdims=True))
+        mean = (ratio(held, held.sum(axis=1, keepdims=True)) * values).sum(axis=1, keepdims=True)
         return jnp.where(self.labels.free, values - mean, 0)
 
     def gap(self, p: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:

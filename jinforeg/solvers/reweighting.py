@@ -67,6 +67,10 @@ class ReweightedHessian(Hessian):
         means = jnp.hstack([both[:, :1], -both[:, :1]]) if self.paired else both[:, :-1]
         return means, self.response.scale * (both[:, -1] - (means * self.log_q).sum(axis=1))
 
+    def times(self, change: jax.Array) -> jax.Array:
+        # A shared column leaves a constant in each row, large enough to spoil inner products.
+        return self.problem.centred(self.p, super().times(change))
+
     def through_regions(self, absolute: jax.Array) -> jax.Array:
         means, rise = self.rises(absolute)
         shift = (self.response.scale * self.response.shift(rise))[:, None]

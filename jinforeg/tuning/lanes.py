@@ -9,12 +9,18 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jinforeg.covers.cover import Cover
+from jinforeg.covers.trimming import nearest_first, trimmed
 from jinforeg.progress import progress_bar
 from jinforeg.solvers.solve import Solution, on_rows, solve_points
 
 # Memberships times classes in the lanes of one call. A CPU runs them in turn, so this paces the
 # progress bar; an accelerator runs them at once, in about 2 GB.
 CHUNK_WORK = {"cpu": 1 << 20, "accelerator": 1 << 26}
+
+# A small sweep on a CPU spends most of its time compiling, at a fixed cost for each kernel. Sums
+# in one piece make fewer kernels, but would lose digits on a large cover.
+SMALL_POINTS = 1024
+SMALL_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 class Task(NamedTuple):
@@ -60,16 +66,18 @@ def run_lanes(
     # A group is one size and one chunk of lanes. Short ones repeat their last lane or group.
     chunks = _filled(n_lanes, -(-n_lanes // n_chunks))
     calls = _filled(len(sizes) * len(chunks), n_devices)
-    if mesh is not None:
-        mesh = Mesh(mesh.devices.ravel(), ("lanes",))
-        task = jax.device_put(jax.device_get(task), NamedSharding(mesh, PartitionSpec()))
+    if recipe.reshape is not None:
+        task = task._replace(cover=nearest_first(task.cover))
+    mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("lanes",))
+    task = jax.device_put(jax.device_get(task), mesh and NamedSharding(mesh, PartitionSpec()))
 
     results = None
+    solve = _solve_small if on_cpu and len(task.cover.mass) <= SMALL_POINTS else _solve_large
     with progress_bar(len(calls), "sweep") as bar:
         for groups in calls:
             size, chunk = np.divmod(groups, len(chunks))
             group_lanes = [axis[chunks[chunk]] for axis in lanes]
-            part = solve_groups(task, sizes[size], group_lanes, recipe, on_cpu, mesh)
+            part = solve(task, sizes[size], group_lanes, recipe, on_cpu, mesh)
             if results is None:
                 results = jax.tree.map(
                     lambda x: np.empty((len(sizes), n_lanes, *x.shape[2:]), x.dtype), part
@@ -80,14 +88,15 @@ def run_lanes(
     return jax.tree.map(lambda x: x.reshape(len(sizes), *grid_shape, *x.shape[2:]), results)
 
 
-@functools.partial(jax.jit, static_argnames=("recipe", "in_turn", "mesh"))
 def solve_groups(
     task: Task, sizes: jax.Array, lanes: Any, recipe: Recipe, in_turn: bool, mesh: Mesh | None
 ) -> Any:
     """One group on each device: reshape the cover once, and solve the group's lanes on it."""
 
     def group(task: Task, size: jax.Array, lanes: Any) -> Any:
-        cover = task.cover if recipe.reshape is None else recipe.reshape(task.cover, size[0])
+        cover = task.cover
+        if recipe.reshape is not None:
+            cover = trimmed(recipe.reshape(cover, size[0]))
 
         def lane(setting: Any) -> Any:
             b, strength, fold = setting
@@ -114,6 +123,10 @@ def solve_groups(
         group, mesh=mesh, in_specs=(shared, split, split), out_specs=shared, check_vma=False
     )
     return spread(task, sizes, lanes)
+
+
+_compiled = functools.partial(jax.jit, solve_groups, static_argnames=("recipe", "in_turn", "mesh"))
+_solve_large, _solve_small = _compiled(), _compiled(compiler_options=SMALL_OPTIONS)
 
 
 def _filled(count: int, width: int) -> np.ndarray:

@@ -2,9 +2,11 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning
 
 import jinforeg as jr
+from jinforeg.covers.trimming import nearest_first, trimmed
 from jinforeg.tuning import lanes
 from tests.problems import moons, two_devices
 
@@ -39,6 +41,16 @@ def test_k_and_strength_in_small_chunks_keeping_only_scores(monkeypatch):
     for i, j in np.ndindex(2, 3):
         single = jr.solve(jr.knn_cover(X, 7 + i), Y, constraint="likelihood", strength=strength[j])
         assert found.scores[0, i, j] == pytest.approx(float(single.probs[10, 1]), abs=1e-4)
+
+
+def test_a_trimmed_cover_skips_slots_and_keeps_its_products():
+    cover = jr.radius_cover(X, 1.2)
+    small, expected = trimmed(nearest_first(cover).with_radius(0.4)), cover.with_radius(0.4)
+    largest_ball = (cdist(X, X) <= 0.4).sum(axis=1).max()
+    assert small.members.n_used == small.holders.n_used == largest_ball < len(cover.weight)
+    u = np.random.default_rng(0).normal(size=(len(cover.mass), 2)).astype("f")
+    np.testing.assert_allclose(small.region_means(u), expected.region_means(u), atol=1e-6)
+    np.testing.assert_allclose(small.point_sums(u), expected.point_sums(u), atol=1e-6)
 
 
 def test_lanes_spread_over_a_mesh():
