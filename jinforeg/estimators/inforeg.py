@@ -173,7 +173,7 @@ class InfoRegClassifier(ClassifierMixin, BaseEstimator):
     def suspect_labels(self) -> SuspectLabels:
         """The labelled rows, most suspect first, each with the class that the others suggest."""
         check_is_fitted(self)
-        suspects = rank_suspects(self._fitted.held_out, self._fitted.calibration)
+        suspects = rank_suspects(self._fitted.cross_examined, self._fitted.calibration)
         return suspects._replace(suggested=self.classes_[suspects.suggested])
 
     def rows_to_label(self, n_rows: int = 10) -> np.ndarray:

@@ -7,6 +7,9 @@ from scipy.special import betaincinv
 
 from jinforeg.tuning.calibration import Calibration
 
+# With fewer labels than this left in a class, a refutation is more often the model's own error.
+LEAST_AGREED = 10
+
 
 class HeldOut(NamedTuple):
     """Predictions for labelled rows, each made while its label was hidden."""
@@ -68,6 +71,14 @@ def estimate_accuracy(held_out: HeldOut, calibration: Calibration) -> AccuracyEs
     low, high = betaincinv(hits, misses, [0.025, 0.975]).tolist()
     error = float(np.sqrt(hits * misses / (size + 2)) / (size + 1))
     return AccuracyEstimate(accuracy, error, min(low, accuracy), max(high, accuracy), len(weight))
+
+
+def refuted_rows(held_out: HeldOut) -> np.ndarray:
+    """Rows whose evidence excludes the predicted class, where their classes can spare them."""
+    allowed = held_out.evidence > 0
+    agreed = allowed[np.arange(len(allowed)), held_out.probs.argmax(axis=1)] | ~held_out.reached
+    scarce = allowed[agreed].sum(axis=0) < LEAST_AGREED
+    return held_out.rows[~agreed & ~allowed[:, scarce].any(axis=1)]
 
 
 def rank_suspects(held_out: HeldOut, calibration: Calibration) -> SuspectLabels:

@@ -13,7 +13,7 @@ from jinforeg.progress import progress_bar
 from jinforeg.solvers.links import link_points
 from jinforeg.tuning.calibration import Calibration, fit_calibration
 from jinforeg.tuning.default import Classification, classify_points
-from jinforeg.tuning.diagnostics import HeldOut, label_folds
+from jinforeg.tuning.diagnostics import HeldOut, label_folds, refuted_rows
 
 N_FOLDS = 5
 
@@ -47,19 +47,35 @@ class Transduction:
     def winners(self, probs: np.ndarray) -> np.ndarray:
         """The likeliest class of each row. Ties do not depend on how the classes are numbered."""
         favoured = self.evidence == self.evidence.max(axis=1, keepdims=True)
-        order = np.argsort(np.vstack([favoured, np.ones_like(favoured[0])]).argmax(axis=0))
+        first_named = np.vstack([favoured, np.ones_like(favoured[0])]).argmax(axis=0)
+        order = np.argsort(first_named, kind="stable")
         return order[probs[:, order].argmax(axis=1)]
 
     @functools.cached_property
     def held_out(self) -> HeldOut:
         """What the default says of each label while it is hidden, with all rows kept."""
+        return self._hidden_in_turn(np.ones(len(self.evidence), bool))
+
+    @functools.cached_property
+    def cross_examined(self) -> HeldOut:
+        """`held_out`, averaged with a rerun without the labels that it refutes.
+
+        A wrong label casts doubt on the right ones near it, but a refuted one may be right.
+        """
+        first = self.held_out
+        refuted = np.isin(self.labelled_rows, refuted_rows(first))
+        if not refuted.any():
+            return first
+        return first._replace(probs=np.sqrt(first.probs * self._hidden_in_turn(~refuted).probs))
+
+    def _hidden_in_turn(self, trusted: np.ndarray) -> HeldOut:
         fold = label_folds(self.labelled_points, self.evidence, N_FOLDS)
         probs, tested = np.zeros(self.evidence.shape), fold >= 0
         reached = tested.copy()
         with progress_bar(N_FOLDS, "held-out labels") as bar:
             for index in np.unique(fold[tested]):
                 hidden = fold == index
-                result, points = self._run(~hidden), self.labelled_points[hidden]
+                result, points = self._run(trusted & ~hidden), self.labelled_points[hidden]
                 probs[hidden], reached[hidden] = result.probs[points], result.reached[points]
                 bar.update()
         # Labels are often drawn equally per class; the rows that they stand for are not.
