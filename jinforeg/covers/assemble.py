@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
+from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from jinforeg.covers.cover import Cover, RowMap, with_weights
 from jinforeg.covers.features import (
@@ -179,14 +179,29 @@ def _is_centred(membership: scipy.sparse.csr_array) -> bool:
 
 def _gather_order(membership: scipy.sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     """Orders of regions and points in which neighbours are near in memory."""
-    pattern = _with_data(membership, np.ones(membership.nnz, bool))
     if _is_centred(membership):
-        order = reverse_cuthill_mckee(pattern + pattern.T, symmetric_mode=True)
+        order = _breadth_first(membership.indices, membership.indptr)
         return order, order
-    n_regions = membership.shape[0]
-    both = scipy.sparse.block_array([[None, pattern], [pattern.T, None]], format="csr")
-    order = reverse_cuthill_mckee(both, symmetric_mode=True)
-    return order[order < n_regions], order[order >= n_regions] - n_regions
+    n_points = membership.shape[1]
+    order = _breadth_first(membership.indices, np.pad(membership.indptr, (n_points, 0)))
+    return order[order >= n_points] - n_points, order[order < n_points]
+
+
+def _breadth_first(columns: np.ndarray, row_start: np.ndarray) -> np.ndarray:
+    """A graph's nodes, each component in turn from its first node.
+
+    SciPy's Cuthill-McKee order starts from a node that depends on the processor's sorting routine,
+    and so would the folds of hidden labels.
+    """
+    size = len(row_start) - 1
+    graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, row_start), (size, size))
+    component = connected_components(graph, directed=False)[1]
+    # One more node leads to every component, so that one search covers all.
+    columns = np.append(columns, np.unique(component, return_index=True)[1])
+    rows = np.ones(len(columns)), columns, np.append(row_start, len(columns))
+    graph = scipy.sparse.csr_array(rows, (size + 1, size + 1))
+    order = breadth_first_order(graph, size, directed=False, return_predecessors=False)[1:]
+    return order[np.argsort(component[order], kind="stable")]
 
 
 def _components(membership: scipy.sparse.csr_array, mass: np.ndarray) -> np.ndarray:

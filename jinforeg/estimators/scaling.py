@@ -49,7 +49,7 @@ def rescaled(X: Features, scales: np.ndarray) -> Features:
 def _spreads(X: Features) -> np.ndarray:
     """Each feature's trimmed range, on rows spaced evenly along a fixed projection."""
     projection = X @ np.random.default_rng(0).uniform(1, 2, X.shape[1])
-    sample = X[np.argsort(projection)[:: max(X.shape[0] // SAMPLE_ROWS, 1)]]
+    sample = X[np.argsort(projection, kind="stable")[:: max(X.shape[0] // SAMPLE_ROWS, 1)]]
     # Any other column is zero once trimmed; that keeps wide sparse data sparse.
     used = np.flatnonzero((sample != 0).sum(axis=0) >= max(TRIMMED * sample.shape[0], 1))
     ordered = np.sort(_dense(sample[:, used]), axis=0)

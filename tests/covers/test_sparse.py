@@ -21,6 +21,12 @@ def test_both_products_match_scipy_with_hubs_and_empty_rows(density, columns):
     np.testing.assert_allclose(np.asarray(cover.point_sums(v))[point], W.T @ v[region], atol=1e-5)
 
 
+def test_points_are_ordered_breadth_first_from_the_first_of_each_component():
+    ends = [0, 4, 4, 2, 1], [4, 2, 5, 6, 3]
+    cover = graph_cover(scipy.sparse.coo_array((np.ones(5), ends), (7, 7)))
+    assert np.argsort(cover.rows.point).tolist() == [0, 4, 2, 5, 6, 1, 3]
+
+
 def test_a_hub_costs_memory_in_proportion_to_its_memberships():
     n = 20_000
     star = scipy.sparse.coo_array((np.ones(n - 1), (np.zeros(n - 1), np.arange(1, n))), (n, n))
