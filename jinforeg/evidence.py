@@ -31,19 +31,31 @@ def as_evidence(y: Any, n_classes: int | None = None, *, n_rows: int | None = No
     _check_shape(y, n_classes, n_rows)
     if y.ndim == 1:
         y = _one_hot_traced(y, n_classes) if traced else _one_hot(y, n_classes)
-    y = y.astype(xp.result_type(y.dtype, float))
-
-    invalid = ~(xp.isfinite(y) & (y >= 0)).all(axis=1)
-    if not traced:
-        refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
-    informative = (y != y[:, :1]).any(axis=1, keepdims=True)
-    total = xp.where(informative, y.sum(axis=1, keepdims=True), 1)
-    return xp.where(invalid[:, None], xp.nan, xp.where(informative, y / total, 0))
+    dtype = xp.result_type(y.dtype, float)
+    if traced:
+        return _normalised(y.astype(dtype), jnp)
+    # Most rows are often empty, and a pass over them all takes longer than a fit on a GPU.
+    evidence, invalid = np.zeros(y.shape, dtype), np.zeros(len(y), bool)
+    rows = np.flatnonzero(has_evidence(y != 0))
+    evidence[rows] = given = _normalised(y[rows].astype(dtype), np)
+    invalid[rows] = np.isnan(given[:, :1]).any(axis=1)
+    refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
+    return evidence
 
 
 def has_evidence(evidence: Any) -> Any:
     """Which rows of an evidence matrix say anything about their class."""
-    return (evidence > 0).any(axis=-1)
+    if is_traced(evidence):
+        return (evidence > 0).any(axis=-1)
+    return np.einsum("...k->...", evidence > 0)  # NumPy's `any` is slow along short rows.
+
+
+def _normalised(y: Any, xp: Any) -> Any:
+    usable = xp.isfinite(y) & (y >= 0)
+    y = xp.where(usable, y, 0)
+    informative = (y != y[:, :1]).any(axis=1, keepdims=True)
+    total = xp.where(informative, y.sum(axis=1, keepdims=True), 1)
+    return xp.where(usable.all(axis=1, keepdims=True), xp.where(informative, y / total, 0), xp.nan)
 
 
 def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:

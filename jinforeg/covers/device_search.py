@@ -11,21 +11,26 @@ from jinforeg.padding import pad_rows, padded_size
 
 # The best k points lie in the k groups with the best maxima, so `top_k` sees few values.
 GROUP = 64
-# Scores held at once: 64 MB in float32.
-BLOCK_SCORES = 1 << 24
+# Scores held at once, in float32: 64 MB on a CPU, and 1 GB where it takes that to fill the device.
+BLOCK_SCORES = {"cpu": 1 << 24, "accelerator": 1 << 28}
 
 
-def search_on_device(queries: np.ndarray, points: np.ndarray, k: int) -> np.ndarray:
-    """The indices of the `k` nearest points to each query, for centred float32 input."""
-    size = padded_size(len(points))
-    offset = pad_rows(-0.5 * np.einsum("ij,ij->i", points, points), size, -np.inf)
-    on_device = jax.device_put((pad_rows(points, size), offset))
-    step = min(max(BLOCK_SCORES // size, 8), 1024)
-    padded = pad_rows(queries, -(-len(queries) // step) * step)
-    found = [
-        nearest_block(padded[s : s + step], *on_device, k) for s in range(0, len(padded), step)
-    ]
-    return np.concatenate(jax.device_get(found))[: len(queries)]
+class DeviceSearch:
+    """A search over centred float32 points, which stay on the device."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        size = padded_size(len(points))
+        offset = pad_rows(-0.5 * np.einsum("ij,ij->i", points, points), size, -np.inf)
+        self.arrays = jax.device_put((pad_rows(points, size), offset))
+        held = BLOCK_SCORES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+        self.step = min(1 << max(held // size, 8).bit_length() - 1, 4096)
+
+    def __call__(self, queries: np.ndarray, k: int) -> np.ndarray:
+        """The indices of the `k` nearest points to each query."""
+        padded = pad_rows(queries, -(-len(queries) // self.step) * self.step)
+        blocks = padded.reshape(-1, self.step, queries.shape[1])
+        found = [nearest_block(block, *self.arrays, k) for block in blocks]
+        return np.concatenate(jax.device_get(found))[: len(queries)]
 
 
 @functools.partial(jax.jit, static_argnames="k")

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
-from jinforeg.covers.device_search import search_on_device
+from jinforeg.covers.device_search import DeviceSearch
 from jinforeg.covers.features import (
     Features,
     middle,
@@ -98,7 +98,7 @@ class NeighbourSearch:
         if not large:
             candidates = faiss.knn(narrow, self._narrow, count)[1]
         elif self.exact or jax.default_backend() != "cpu":
-            candidates = search_on_device(narrow, self._narrow, count)
+            candidates = self._on_device(narrow, count)
         else:
             candidates = self._index(count).search(narrow, count)[1]
         lengths = squared_norms(narrow).astype(float) * self._frame[1] ** 2
@@ -160,6 +160,10 @@ class NeighbourSearch:
     def _narrow(self) -> np.ndarray:
         starts = range(0, len(self.points), QUERY_BLOCK)
         return np.concatenate([self._narrowed(self.points[s : s + QUERY_BLOCK]) for s in starts])
+
+    @functools.cached_property
+    def _on_device(self) -> DeviceSearch:
+        return DeviceSearch(self._narrow)
 
     def _index(self, count: int) -> faiss.IndexIVFFlat:
         """The inverted index, probing just enough cells for the target recall at this count."""

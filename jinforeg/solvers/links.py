@@ -104,17 +104,16 @@ def link_points(cover: Cover) -> Links:
     else:
         roots = take(xp.sqrt(cover.region_mass), holders.index)
         own_degree = degree = holders.row_sums((holder_weight * roots).sum(axis=0))
-    usual = ratio(degree.sum(), (degree > 0).sum(dtype=degree.dtype))
-    usual += usual == 0
-    scale = 1 / (usual if cover.centred else xp.sqrt(usual))
+    density = ratio((degree > 0).sum(dtype=degree.dtype), degree.sum())
+    scale = density if cover.centred else xp.sqrt(density)
     return Links(
         members,
         holders,
         weight * scale,
         holder_weight * scale,
         cover.weight,
-        xp.where(degree > 0, degree / usual, 1),
-        xp.where(own_degree > 0, own_degree / usual, 1),
+        xp.where(degree > 0, degree * density, 1),
+        xp.where(own_degree > 0, own_degree * density, 1),
         cover.mass,
         cover.component,
         cover.centred,

@@ -46,7 +46,6 @@ def classify(
     return _classify(cover, evidence, prior)
 
 
-@jax.jit
 def classify_points(
     links: Links, votes: jax.Array, prior: jax.Array, estimate: Any
 ) -> Classification:

@@ -59,7 +59,7 @@ def run_lanes(
     grid_shape = tuple(len(axis) for axis in settings)
     lanes = [axis.ravel() for axis in np.meshgrid(*settings, indexing="ij")]
     n_lanes, n_devices = len(lanes[0]), 1 if mesh is None else mesh.size
-    on_cpu = (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
+    on_cpu = (jax.device_put(0).device if mesh is None else mesh.devices.flat[0]).platform == "cpu"
     work = task.cover.weight.size * task.evidence.shape[1]
     most = max(CHUNK_WORK["cpu" if on_cpu else "accelerator"] // work, 1)
     n_chunks = min(max(-(-n_lanes // most), -(-n_devices // len(sizes))), n_lanes)

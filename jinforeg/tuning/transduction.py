@@ -16,6 +16,8 @@ from jinforeg.tuning.default import Classification, classify_points
 from jinforeg.tuning.diagnostics import HeldOut, label_folds, refuted_rows
 
 N_FOLDS = 5
+# A GPU adds scattered terms in any order unless told not to, and equal fits should be equal.
+_repeatable = jax.jit(classify_points, compiler_options={"xla_gpu_deterministic_ops": True})
 
 
 class Transduction:
@@ -109,7 +111,7 @@ class Transduction:
         np.add.at(votes, self.labelled_points[shown], self.evidence[shown])
         estimate = self.given_prior is None
         prior = np.asarray(votes[0] if estimate else self.given_prior, votes.dtype)
-        result = classify_points(self.links, votes, prior, estimate)
+        result = _repeatable(self.links, votes, prior, estimate)
         if not result.converged:
             message = f"Propagation had not settled after {result.n_iter} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
