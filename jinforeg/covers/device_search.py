@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinforeg.hardware import on_cpu
 from jinforeg.padding import pad_rows, padded_size
 
 # The best k points lie in the k groups with the best maxima, so `top_k` sees few values.
@@ -22,7 +23,7 @@ class DeviceSearch:
         size = padded_size(len(points))
         offset = pad_rows(-0.5 * np.einsum("ij,ij->i", points, points), size, -np.inf)
         self.arrays = jax.device_put((pad_rows(points, size), offset))
-        held = BLOCK_SCORES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+        held = BLOCK_SCORES["cpu" if on_cpu() else "accelerator"]
         self.step = min(1 << max(held // size, 8).bit_length() - 1, 4096)
 
     def __call__(self, queries: np.ndarray, k: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinforeg.covers.sparse import PackedRows, take
+from jinforeg.covers.sparse import PackedRows, namespace, take
 
 # The k-th neighbour keeps exp(-3), a twentieth, of the centre's weight.
 SOFT_DECAY = 3.0
@@ -59,8 +59,9 @@ def ball_weight(squared_distance: Any, radius: Any, soft: bool) -> Any:
     return inside * (1 - inside * squared_distance / (radius**2 + (radius == 0))) ** 2
 
 
-def neighbour_weight(squared_distance: Any, squared_reach: Any, xp: Any) -> Any:
+def neighbour_weight(squared_distance: Any, squared_reach: Any) -> Any:
     """`exp(-3 d^2 / d_k^2)`, the soft edge of a neighbour region."""
+    xp = namespace(squared_distance)
     return xp.exp(-SOFT_DECAY * squared_distance / xp.where(squared_reach > 0, squared_reach, 1))
 
 
@@ -79,7 +80,7 @@ def neighbour_membership(geometry: Geometry, members: PackedRows) -> jax.Array:
     squared_distance = inside * geometry.squared_distance
     last = jnp.where(geometry.rank == jnp.floor(geometry.k), squared_distance, 0)
     reach = members.per_line(members.row_sums(last.sum(axis=0)))
-    return weight * neighbour_weight(squared_distance, reach[None, :], jnp)
+    return weight * neighbour_weight(squared_distance, reach[None, :])
 
 
 def _squared_gap(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -55,7 +55,7 @@ def knn_cover(
         points, neighbours = merged, search(merged)
 
     indices, squared = neighbours
-    weight = neighbour_weight(squared, squared[:, -1:], np) if soft else np.ones(squared.shape)
+    weight = neighbour_weight(squared, squared[:, -1:]) if soft else np.ones(squared.shape)
     number = float_type().type
     edges = {"k": number(indices.shape[1] - 1), "built_k": number(k), "soft": soft}
     return assemble(

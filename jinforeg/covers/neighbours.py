@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 import faiss
-import jax
 import numpy as np
 import scipy.sparse
 from scipy.spatial import KDTree
@@ -20,6 +19,7 @@ from jinforeg.covers.features import (
     squared_norms,
     squared_scale,
 )
+from jinforeg.hardware import on_cpu
 from jinforeg.progress import progress_bar
 
 # Up to this many features a k-d tree is exact and faster than any approximation.
@@ -97,7 +97,7 @@ class NeighbourSearch:
         narrow = self._narrowed(queries)
         if not large:
             candidates = faiss.knn(narrow, self._narrow, count)[1]
-        elif self.exact or jax.default_backend() != "cpu":
+        elif self.exact or not on_cpu():
             candidates = self._on_device(narrow, count)
         else:
             candidates = self._index(count).search(narrow, count)[1]

@@ -60,7 +60,8 @@ class PackedRows:
             return per_line
         first, rest = per_line[: self.n_rows], per_line[self.n_rows :]
         if namespace(per_line) is jnp:
-            return getattr(first.at[self.overflow_row], how)(rest, mode="promise_in_bounds")
+            combine = getattr(first.at[self.overflow_row], how)
+            return combine(rest, indices_are_sorted=True, mode="promise_in_bounds")
         first = first.copy()
         {"add": np.add, "min": np.minimum}[how].at(first, self.overflow_row, rest)
         return first
@@ -83,11 +84,17 @@ class PackedRows:
     def least(self, values: jax.Array, ids: jax.Array, none: int) -> jax.Array:
         """The least of `ids` over each row's non-zero entries, or `none`."""
 
-        def lower(least: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-            return jnp.minimum(least, jnp.where(value > 0, take(ids, index), none))
+        def held(index: jax.Array, value: jax.Array) -> jax.Array:
+            return jnp.where(value > 0, take(ids, index), none)
 
-        start = jnp.full(self.index.shape[1], none, ids.dtype)
-        return self.row_minima(self._fold(lower, start, values))
+        def in_turn() -> jax.Array:
+            start = jnp.full(self.index.shape[1], none, ids.dtype)
+            return self._fold(lambda least, *slot: jnp.minimum(least, held(*slot)), start, values)
+
+        def at_once() -> jax.Array:
+            return held(self.index, values).min(axis=0)
+
+        return self.row_minima(lax.platform_dependent(cpu=in_turn, default=at_once))
 
     def trimmed(self, values: jax.Array) -> Self:
         """The same pattern, for loops that skip the last slots where all `values` are zero."""

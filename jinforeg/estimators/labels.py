@@ -107,10 +107,10 @@ def _read_vector(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]
         refuse_rows((y != np.round(y)) & ~np.isnan(y), "Unknown label type: y is continuous")
     if y.dtype.kind == "U":  # NumPy spells out a NaN that it finds among strings.
         y = np.where(y == "nan", "", y)
-    values, codes = np.unique(y, return_inverse=True)
+    values = np.unique(y)
     kept = np.flatnonzero([not _is_missing(value, unlabelled) for value in values.tolist()])
     _check_size(len(y), len(kept))
-    return values[kept].tolist(), codes[:, None] == kept
+    return values[kept].tolist(), np.searchsorted(values, y)[:, None] == kept
 
 
 def _read_rows(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]:

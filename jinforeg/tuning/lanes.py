@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.trimming import nearest_first, trimmed
+from jinforeg.hardware import on_cpu
 from jinforeg.progress import progress_bar
 from jinforeg.solvers.solve import Solution, on_rows, solve_points
 
@@ -59,25 +60,28 @@ def run_lanes(
     grid_shape = tuple(len(axis) for axis in settings)
     lanes = [axis.ravel() for axis in np.meshgrid(*settings, indexing="ij")]
     n_lanes, n_devices = len(lanes[0]), 1 if mesh is None else mesh.size
-    on_cpu = (jax.device_put(0).device if mesh is None else mesh.devices.flat[0]).platform == "cpu"
+    in_turn = on_cpu(mesh)
     work = task.cover.weight.size * task.evidence.shape[1]
-    most = max(CHUNK_WORK["cpu" if on_cpu else "accelerator"] // work, 1)
+    most = max(CHUNK_WORK["cpu" if in_turn else "accelerator"] // work, 1)
     n_chunks = min(max(-(-n_lanes // most), -(-n_devices // len(sizes))), n_lanes)
     # A group is one size and one chunk of lanes. Short ones repeat their last lane or group.
     chunks = _filled(n_lanes, -(-n_lanes // n_chunks))
-    calls = _filled(len(sizes) * len(chunks), n_devices)
+    n_groups = len(sizes) * len(chunks)
+    # An accelerator takes several groups at once: a power of two, so that grids share programs.
+    wanted = 1 << (-(-n_groups // n_devices) - 1).bit_length()
+    calls = _filled(n_groups, n_devices * (1 if in_turn else min(wanted, most // chunks.shape[1])))
     if recipe.reshape is not None:
         task = task._replace(cover=nearest_first(task.cover))
     mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("lanes",))
     task = jax.device_put(jax.device_get(task), mesh and NamedSharding(mesh, PartitionSpec()))
 
     results = None
-    solve = _solve_small if on_cpu and len(task.cover.mass) <= SMALL_POINTS else _solve_large
+    solve = _solve_small if in_turn and len(task.cover.mass) <= SMALL_POINTS else _solve_large
     with progress_bar(len(calls), "sweep") as bar:
         for groups in calls:
             size, chunk = np.divmod(groups, len(chunks))
             group_lanes = [axis[chunks[chunk]] for axis in lanes]
-            part = solve(task, sizes[size], group_lanes, recipe, on_cpu, mesh)
+            part = solve(task, sizes[size], group_lanes, recipe, in_turn, mesh)
             if results is None:
                 results = jax.tree.map(
                     lambda x: np.empty((len(sizes), n_lanes, *x.shape[2:]), x.dtype), part
@@ -91,12 +95,12 @@ def run_lanes(
 def solve_groups(
     task: Task, sizes: jax.Array, lanes: Any, recipe: Recipe, in_turn: bool, mesh: Mesh | None
 ) -> Any:
-    """One group on each device: reshape the cover once, and solve the group's lanes on it."""
+    """For each group, reshape the cover once, and solve the group's lanes on it."""
 
     def group(task: Task, size: jax.Array, lanes: Any) -> Any:
         cover = task.cover
         if recipe.reshape is not None:
-            cover = trimmed(recipe.reshape(cover, size[0]))
+            cover = trimmed(recipe.reshape(cover, size))
 
         def lane(setting: Any) -> Any:
             b, strength, fold = setting
@@ -110,17 +114,21 @@ def solve_groups(
             return found if recipe.keep_probs else found._replace(probs=None, reached=None), score
 
         # Batched lanes all wait for the slowest, which only pays on an accelerator.
-        own = [axis[0] for axis in lanes]
-        results = jax.lax.map(lane, own) if in_turn else jax.vmap(lane)(own)
-        if mesh is None:
-            return jax.tree.map(lambda x: x[None], results)
-        return jax.lax.all_gather(results, "lanes")
+        return jax.lax.map(lane, lanes) if in_turn else jax.vmap(lane)(lanes)
+
+    def on_one_device(task: Task, *groups: Any) -> Any:
+        if in_turn:
+            only = group(task, *jax.tree.map(lambda x: x[0], groups))
+            results = jax.tree.map(lambda x: x[None], only)
+        else:
+            results = jax.vmap(functools.partial(group, task))(*groups)
+        return results if mesh is None else jax.lax.all_gather(results, "lanes", tiled=True)
 
     if mesh is None:
-        return group(task, sizes, lanes)
+        return on_one_device(task, sizes, lanes)
     shared, split = PartitionSpec(), PartitionSpec("lanes")
     spread = jax.shard_map(
-        group, mesh=mesh, in_specs=(shared, split, split), out_specs=shared, check_vma=False
+        on_one_device, mesh=mesh, in_specs=(shared, split, split), out_specs=shared, check_vma=False
     )
     return spread(task, sizes, lanes)
 

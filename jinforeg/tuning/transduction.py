@@ -9,6 +9,7 @@ import numpy as np
 from jinforeg.checks import ConvergenceWarning
 from jinforeg.covers.cover import Cover
 from jinforeg.evidence import has_evidence
+from jinforeg.hardware import on_cpu
 from jinforeg.progress import progress_bar
 from jinforeg.solvers.links import link_points
 from jinforeg.tuning.calibration import Calibration, fit_calibration
@@ -17,7 +18,8 @@ from jinforeg.tuning.diagnostics import HeldOut, label_folds, refuted_rows
 
 N_FOLDS = 5
 # A GPU adds scattered terms in any order unless told not to, and equal fits should be equal.
-_repeatable = jax.jit(classify_points, compiler_options={"xla_gpu_deterministic_ops": True})
+_repeatable = functools.partial(jax.jit, compiler_options={"xla_gpu_deterministic_ops": True})
+_classify_points, _link_points = _repeatable(classify_points), _repeatable(link_points)
 
 
 class Transduction:
@@ -28,7 +30,10 @@ class Transduction:
     """
 
     def __init__(self, cover: Cover, evidence: np.ndarray, class_prior: np.ndarray | None) -> None:
-        self.links = jax.device_put(link_points(jax.device_get(cover)))
+        if on_cpu():  # NumPy has finished before this would have compiled.
+            self.links = jax.device_put(link_points(jax.device_get(cover)))
+        else:
+            self.links = _link_points(cover.without_rows())
         self.point = np.asarray(cover.rows.point)
         rows = np.flatnonzero(has_evidence(evidence))
         # Points come in a canonical order, so nothing below depends on the order of the rows.
@@ -111,7 +116,7 @@ class Transduction:
         np.add.at(votes, self.labelled_points[shown], self.evidence[shown])
         estimate = self.given_prior is None
         prior = np.asarray(votes[0] if estimate else self.given_prior, votes.dtype)
-        result = _repeatable(self.links, votes, prior, estimate)
+        result = _classify_points(self.links, votes, prior, estimate)
         if not result.converged:
             message = f"Propagation had not settled after {result.n_iter} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -42,7 +42,7 @@ def test_the_device_search_is_exact(monkeypatch):
 
 def test_the_index_has_99_percent_recall_repeats_and_pickles(monkeypatch):
     monkeypatch.setattr(neighbours, "EXACT_MAX_PAIRS", 0)
-    monkeypatch.setattr(neighbours.jax, "default_backend", lambda: "cpu")  # Only a CPU uses it.
+    monkeypatch.setattr(neighbours, "on_cpu", lambda: True)  # Only a CPU uses it.
     rng = np.random.default_rng(0)
     X = np.tanh(rng.normal(size=(4000, 6)) @ rng.normal(size=(6, 24)))
     search = NeighbourSearch(X)

@@ -58,6 +58,13 @@ def test_lanes_spread_over_a_mesh():
     np.testing.assert_allclose(spread.probs, jr.sweep(X, Y, b=B, radius=RADII).probs, atol=1e-5)
 
 
+def test_lanes_and_radii_run_at_once_as_on_an_accelerator(monkeypatch):
+    expected = jr.sweep(X, Y, b=B, radius=RADII)
+    monkeypatch.setattr(lanes, "on_cpu", lambda mesh: False)
+    found = jr.sweep(X, Y, b=B, radius=RADII, mesh=two_devices())
+    np.testing.assert_allclose(found.probs, expected.probs, atol=1e-4)
+
+
 def test_a_failed_lane_warns_and_spoils_no_other():
     doubled, y = np.vstack([X, X[Y == 0][:1]]), np.append(Y, 1)
     with pytest.warns(ConvergenceWarning, match="1 of 2 lanes"):
