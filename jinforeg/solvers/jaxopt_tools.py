@@ -9,6 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+# jaxopt's line search accepts any step shorter than sqrt(eps), even one that overshoots, and so
+# jitters by that much. It is given probabilities this many times larger.
+STRETCH = 32
+
 
 @functools.cache
 def _jaxopt() -> ModuleType:
@@ -62,13 +66,16 @@ def projected_gradient(
     room = jnp.where(free, start - floor, 0).sum(axis=1, keepdims=True)
 
     def project(p: jax.Array, _: Any) -> jax.Array:
-        scaled = p / jnp.where(room > 0, room, 1)
+        scaled = p / STRETCH / jnp.where(room > 0, room, 1)
         scaled -= jnp.where(free, scaled, scaled.min()).max(axis=1, keepdims=True)
         # An entry more than 1 below the largest is projected to zero.
         unit = jax.vmap(jaxopt.projection.projection_simplex)(jnp.where(free, scaled, -2))
-        return jnp.where(free, floor + room * unit, start)
+        return STRETCH * jnp.where(free, floor + room * unit, start)
+
+    def stretched(p: jax.Array) -> jax.Array:
+        return STRETCH**2 * objective(p / STRETCH)
 
     solver = jaxopt.ProjectedGradient(
-        objective, project, maxiter=n_steps, maxls=60, tol=0, implicit_diff=False, unroll=False
+        stretched, project, maxiter=n_steps, maxls=60, tol=0, implicit_diff=False, unroll=False
     )
-    return solver.run(start, None).params
+    return solver.run(STRETCH * start, None).params / STRETCH

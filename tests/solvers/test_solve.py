@@ -232,8 +232,9 @@ def test_projected_gradient_finds_the_same_optimum():
     np.testing.assert_allclose(general.probs, fast.probs, atol=2e-3)
 
 
-def test_projected_gradient_converges_where_rounding_keeps_the_gap_loose():
-    cover = jr.density_cover(two_bumps, (-1, 1), 40)
+@pytest.mark.parametrize("n_regions", [40, 100])
+def test_projected_gradient_converges_where_rounding_keeps_the_gap_loose(n_regions):
+    cover = jr.density_cover(two_bumps, (-1, 1), n_regions)
     y = cover.place_labels([-0.8, 0.8], [0, 1])
     general = jr.minimize_on_simplices(lambda p: jr.average_information(p, cover), y, b=0.05)
     assert general.converged
