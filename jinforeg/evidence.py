@@ -30,7 +30,7 @@ def as_evidence(y: Any, n_classes: int | None = None, *, n_rows: int | None = No
         y = y[:, 0]
     _check_shape(y, n_classes, n_rows)
     if y.ndim == 1:
-        y = _one_hot_traced(y, n_classes) if traced else _one_hot(y, n_classes)
+        y = _one_hot_traced(y, n_classes) if traced else _one_hot(*_checked_labels(y, n_classes))
     dtype = xp.result_type(y.dtype, float)
     if traced:
         return _normalised(y.astype(dtype), jnp)
@@ -41,6 +41,18 @@ def as_evidence(y: Any, n_classes: int | None = None, *, n_rows: int | None = No
     invalid[rows] = np.isnan(given[:, :1]).any(axis=1)
     refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
     return evidence
+
+
+_expanded = jax.jit(as_evidence, static_argnums=1)
+
+
+def device_evidence(y: Any, n_classes: int | None, n_rows: int) -> Any:
+    """`as_evidence` for a compiled program. A label vector is small, so it travels as it is."""
+    if is_traced(y) or np.ndim(y) != 1:
+        return as_evidence(y, n_classes, n_rows=n_rows)
+    y = np.asarray(y)
+    _check_shape(y, n_classes, n_rows)
+    return _expanded(*_checked_labels(y, n_classes))
 
 
 def has_evidence(evidence: Any) -> Any:
@@ -74,7 +86,7 @@ def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
         raise ValueError(f"n_classes is {n_classes}, but the evidence has {y.shape[1]} columns.")
 
 
-def _one_hot(y: np.ndarray, n_classes: int | None) -> np.ndarray:
+def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, int]:
     y = np.where(np.isnan(y), UNLABELLED, y.astype(float))
     refuse_rows(
         (y < UNLABELLED) | (y != np.round(y)) | np.isinf(y),
@@ -92,12 +104,16 @@ def _one_hot(y: np.ndarray, n_classes: int | None) -> np.ndarray:
             )
         n_classes = int(found[-1]) + 1
     refuse_rows(y >= n_classes, f"The label is not below n_classes={n_classes}")
-    return y[:, None] == np.arange(n_classes)
+    return y.astype(np.int32), n_classes
+
+
+def _one_hot(y: Any, n_classes: int) -> Any:
+    return y[:, None] == np.arange(n_classes)[None, :]
 
 
 def _one_hot_traced(y: jax.Array, n_classes: int | None) -> jax.Array:
     if n_classes is None:
         raise ValueError("A traced label vector needs a static n_classes.")
-    one_hot = y[:, None] == jnp.arange(n_classes)[None, :]
+    one_hot = _one_hot(y, n_classes)
     valid = one_hot.any(axis=1) | (y == UNLABELLED) | jnp.isnan(y)
     return jnp.where(valid[:, None], one_hot, jnp.nan)

@@ -8,7 +8,8 @@ from jax import lax
 
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import take
-from jinforeg.evidence import as_evidence
+from jinforeg.evidence import device_evidence
+from jinforeg.hardware import with_spare_classes
 from jinforeg.objectives.information import ratio
 from jinforeg.solvers.links import Links, link_points
 
@@ -47,7 +48,7 @@ def propagate(cover: Cover, y: Any, *, n_classes: int | None = None) -> Propagat
     >>> propagate(cover, [0, -1, -1, 1]).scores.argmax(axis=1).tolist()
     [0, 0, 1, 1]
     """
-    return _propagate(cover, as_evidence(y, n_classes, n_rows=cover.n_rows))
+    return _propagate(cover, device_evidence(y, n_classes, cover.n_rows))
 
 
 def point_votes(cover: Cover, evidence: jax.Array) -> jax.Array:
@@ -74,8 +75,9 @@ def potentials(links: Links, votes: jax.Array) -> tuple[Propagation, jax.Array]:
 
 @jax.jit
 def _propagate(cover: Cover, evidence: jax.Array) -> Propagation:
-    result, possible = potentials(link_points(cover), point_votes(cover, evidence))
-    scores = jnp.where(possible, result.scores, -jnp.inf)
+    votes = with_spare_classes(point_votes(cover, evidence))
+    result, possible = potentials(link_points(cover), votes)
+    scores = jnp.where(possible, result.scores, -jnp.inf)[:, : evidence.shape[1]]
     return result._replace(scores=take(scores, cover.rows.point))
 
 

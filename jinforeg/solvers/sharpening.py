@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jinforeg.checks import is_traced
 from jinforeg.covers.cover import Cover
-from jinforeg.evidence import as_evidence
+from jinforeg.evidence import device_evidence
 from jinforeg.objectives.information import ratio
 from jinforeg.solvers.links import Links, link_points
 from jinforeg.solvers.propagation import point_votes
@@ -65,7 +65,7 @@ def sharpen(
     if not is_traced(temperature) and not 0 < temperature <= 1:  # type: ignore[operator]
         raise ValueError(f"temperature must be above 0 and at most 1, not {temperature}.")
     n_classes = np.shape(scores)[1]
-    evidence = as_evidence(y, n_classes, n_rows=cover.n_rows)
+    evidence = device_evidence(y, n_classes, cover.n_rows)
     prior = check_prior(class_prior, n_classes)
     return _sharpen(cover, scores, evidence, prior, n_sweeps, n_held, temperature)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.covers.cover import Cover
-from jinforeg.evidence import as_evidence
+from jinforeg.evidence import device_evidence
+from jinforeg.hardware import with_spare_classes
 from jinforeg.solvers.links import Links, link_points
 from jinforeg.solvers.propagation import point_votes, potentials
 from jinforeg.solvers.sharpening import N_SWEEPS, check_prior, neighbour_beliefs, with_evidence
@@ -41,7 +42,7 @@ def classify(
     >>> classify(cover, [0, -1, -1, 1]).probs.argmax(axis=1).tolist()
     [0, 0, 1, 1]
     """
-    evidence = as_evidence(y, n_classes, n_rows=cover.n_rows)
+    evidence = device_evidence(y, n_classes, cover.n_rows)
     prior = None if class_prior is None else check_prior(class_prior, evidence.shape[1])
     return _classify(cover, evidence, prior)
 
@@ -53,6 +54,7 @@ def classify_points(
 
     `prior` is ignored where `estimate` is true. One program serves both, and every fold.
     """
+    n_classes, votes, prior = len(prior), with_spare_classes(votes), with_spare_classes(prior)
     (scores, converged, n_iter), possible = potentials(links, votes)
     leak = links.leak(scores)
     prior = lax.cond(
@@ -61,6 +63,7 @@ def classify_points(
     n_sweeps = jnp.where(estimate, SWEEPS_AT_ESTIMATE, N_SWEEPS)
     n_held = jnp.where(estimate, SWEEPS_HELD_AT_ESTIMATE, N_SWEEPS)
     beliefs = neighbour_beliefs(links, scores, leak, possible, votes, prior, n_sweeps, n_held)
+    beliefs, prior = beliefs[:, :n_classes], prior[:n_classes]
     return Classification(beliefs, prior, possible.any(axis=1), converged, n_iter)
 
 

@@ -6,6 +6,8 @@ from sklearn.datasets import load_digits, make_blobs
 from sklearn.preprocessing import normalize
 
 import jinforeg as jr
+from jinforeg import hardware
+from jinforeg.tuning.default import _classify
 from tests.problems import few_labels, moons
 
 X, Y, TRUTH = moons(200)
@@ -91,6 +93,19 @@ def test_probabilities_and_the_accuracy_estimate_match_a_known_posterior():
     ):
         chance = 1 / (1 + np.exp(-2 * rows[:, 0] * (2 * probs.argmax(axis=1) - 1)))
         assert probs.max(axis=1).mean() == pytest.approx(chance.mean(), abs=0.04)
+
+
+@pytest.mark.parametrize("prior", [None, np.arange(20, 30)])
+def test_an_accelerators_spare_classes_change_nothing(digits, monkeypatch, prior):
+    evidence = jr.as_evidence(few_labels(DIGIT, 2))
+    expected = jr.classify(digits, evidence, prior)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    assert hardware.with_spare_classes(evidence).shape == (len(DIGIT), 12)
+    # A new function, since the compiled one has the CPU's shapes.
+    shares = None if prior is None else prior / prior.sum()
+    found = jax.jit(lambda *given: _classify.__wrapped__(*given))(digits, evidence, shares)
+    np.testing.assert_allclose(found.probs, expected.probs, atol=1e-3)
+    np.testing.assert_allclose(found.class_prior, expected.class_prior, atol=1e-5)
 
 
 def test_flipped_labels_are_the_most_suspect(digits):
