@@ -15,7 +15,7 @@ def nearest_first(cover: Cover) -> Cover:
     geometry = old.geometry
     distance = np.where(geometry.rank >= 0, geometry.squared_distance, np.inf)
     member_order = np.argsort(distance, axis=0, kind="stable")
-    holder_distance = np.append(distance, np.inf)[old.holder_slot]
+    holder_distance = np.pad(distance.ravel(), (0, 1), constant_values=np.inf)[old.holder_slot]
     holder_order = np.argsort(holder_distance, axis=0, kind="stable")
 
     def members(values: np.ndarray) -> Any:
