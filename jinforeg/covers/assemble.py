@@ -135,7 +135,7 @@ def assemble(
 def membership_matrix(cover: Cover) -> scipy.sparse.csr_array:
     """The `(regions, points)` memberships of a cover, in its inner order and padded sizes."""
     members, values = jax.device_get((cover.members, cover.membership))
-    line_row = np.concatenate([np.arange(members.n_rows), members.overflow_row])
+    line_row = members.per_line(np.arange(members.n_rows))
     position, line = np.nonzero(values)
     where = line_row[line], members.index[position, line]
     shape = members.n_rows, len(cover.mass)
@@ -198,7 +198,7 @@ def _breadth_first(columns: np.ndarray, row_start: np.ndarray) -> np.ndarray:
     component = connected_components(graph, directed=False)[1]
     # One more node leads to every component, so that one search covers all.
     columns = np.append(columns, np.unique(component, return_index=True)[1])
-    rows = np.ones(len(columns)), columns, np.append(row_start, len(columns))
+    rows = np.ones(len(columns)), columns, np.pad(row_start, (0, 1), constant_values=len(columns))
     graph = scipy.sparse.csr_array(rows, (size + 1, size + 1))
     order = breadth_first_order(graph, size, directed=False, return_predecessors=False)[1:]
     return order[np.argsort(component[order], kind="stable")]

@@ -33,17 +33,18 @@ class PackedRows:
     """
 
     index: jax.Array  # (width, lines): the column of each slot
-    overflow_row: jax.Array  # (overflow lines,): the row that each continues
+    # The row that each overflow line continues. Never empty: that crashes jax 0.11's `shard_map`.
+    overflow_row: jax.Array | None
     # If set, later slots are empty in every line. Loops then stop there, but have no gradient.
     n_used: jax.Array | None = None
 
     @property
     def n_rows(self) -> int:
-        return self.index.shape[1] - self.overflow_row.shape[0]
+        return self.index.shape[1] - (0 if self.overflow_row is None else len(self.overflow_row))
 
-    def per_line(self, per_row: jax.Array) -> jax.Array:
+    def per_line(self, per_row: Any) -> Any:
         """Each row's value, repeated for each of its lines."""
-        if not self.overflow_row.size:
+        if self.overflow_row is None:
             return per_row
         return namespace(per_row).concatenate([per_row, take(per_row, self.overflow_row)])
 
@@ -56,7 +57,7 @@ class PackedRows:
         return self._combined(per_line, "min")
 
     def _combined(self, per_line: Any, how: str) -> Any:
-        if not self.overflow_row.size:
+        if self.overflow_row is None:
             return per_line
         first, rest = per_line[: self.n_rows], per_line[self.n_rows :]
         if namespace(per_line) is jnp:
@@ -177,7 +178,8 @@ def pack_rows(
         index[position, lines] = columns[entries]
         slot[entries] = position * index.shape[1] + lines
     spare = np.full(n_overflow - len(overflow_row), n_rows - 1, np.int32)
-    return PackedRows(index, np.concatenate([overflow_row, spare])), slot  # type: ignore[arg-type]
+    parts: Any = index, np.concatenate([overflow_row, spare]) if n_overflow else None
+    return PackedRows(*parts), slot
 
 
 def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:

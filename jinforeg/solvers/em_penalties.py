@@ -34,7 +34,7 @@ def region_table(cover: Cover) -> RegionTable:
     with jax.ensure_compile_time_eval():
         coefficient = np.asarray(cover.average_coefficient, float)
     cover = jax.device_get(cover)
-    region_of_line = np.concatenate([np.arange(len(coefficient)), cover.members.overflow_row])
+    region_of_line = cover.members.per_line(np.arange(len(coefficient)))
     slot, line = np.nonzero(cover.weight)
     row_of_point = np.zeros(len(cover.mass), np.int32)
     row_of_point[cover.rows.point] = np.arange(cover.n_rows)
