@@ -77,13 +77,24 @@ def minimax(folder: Path) -> None:
 
 def sweep(_: Path) -> None:
     for widest in (1.5, 2.5):
-        in_new_process(sweep_up_to, widest)
+        firsts = [in_new_process(first_sweep, widest) for _ in range(7)]
+        print(f"first sweeps took {min(firsts):.2f} to {max(firsts):.2f} s")
+        in_new_process(sweep_up_to, widest, float(np.median(firsts)))
 
 
-def sweep_up_to(widest: float) -> None:
+def sweep_problem(widest: float) -> tuple[np.ndarray, ...]:
     X, y = moons(400)
-    b, radii = np.linspace(0.01, 0.3, 16), jr.connecting_radius(X) * np.linspace(1, widest, 16)
-    first, found = timed(lambda: jr.sweep(X, y, b=b, radius=radii))
+    return X, y, np.linspace(0.01, 0.3, 16), jr.connecting_radius(X) * np.linspace(1, widest, 16)
+
+
+def first_sweep(widest: float) -> float:
+    X, y, b, radii = sweep_problem(widest)
+    return timed(lambda: jr.sweep(X, y, b=b, radius=radii))[0]
+
+
+def sweep_up_to(widest: float, first: float) -> None:
+    X, y, b, radii = sweep_problem(widest)
+    found = jr.sweep(X, y, b=b, radius=radii)
     warm = usual_time(lambda: jr.sweep(X, y, b=b, radius=radii))
     covers = [jr.radius_cover(X, radius) for radius in radii]
 

@@ -48,10 +48,15 @@ class CoarseSolve(NamedTuple):
         return take(jnp.matmul(self.inverse, sums, precision=lax.Precision.HIGHEST), self.patch)
 
 
-def coarse_solve(
-    cover: Cover, coefficient: jax.Array, patch: jax.Array, anchoring: jax.Array
-) -> CoarseSolve:
-    """Factor the patches' Laplacian, with `anchoring` added on each point's diagonal."""
+class PatchGraph(NamedTuple):
+    """Each point's patch, and how strongly the regions join each pair of patches."""
+
+    patch: jax.Array
+    links: jax.Array
+
+
+def join_patches(cover: Cover, coefficient: jax.Array, patch: jax.Array) -> PatchGraph:
+    """Read each region as a star around its heaviest member."""
     count, members = patch_count(len(patch)), cover.members
     member_patch = take(patch, members.index)
     heaviest = cover.weight[:, : members.n_rows].argmax(axis=0)
@@ -60,13 +65,18 @@ def coarse_solve(
     strength = STAR_FACTOR * members.per_line(coefficient)[None, :] * cover.weight
     links = jax.ops.segment_sum(strength.ravel(), pair.ravel(), (count + 1) ** 2)
     links = links.reshape(count + 1, count + 1)
-    identity = jnp.eye(count + 1, dtype=links.dtype)
-    links = (links + links.T) * (1 - identity)
+    return PatchGraph(patch, (links + links.T) * (1 - jnp.eye(count + 1, dtype=links.dtype)))
 
+
+def coarse_solve(graph: PatchGraph, anchoring: jax.Array) -> CoarseSolve:
+    """Factor the patches' Laplacian, with `anchoring` added on each point's diagonal."""
+    (patch, links), count = graph, len(graph.links) - 1
+    identity = jnp.eye(count + 1, dtype=links.dtype)
     diagonal = links.sum(axis=1) + jax.ops.segment_sum(anchoring, patch, count + 1)
     used = (diagonal > 0) & (jnp.arange(count + 1) < count)
     scale = jnp.where(used, lax.rsqrt(diagonal), 0)
     scale = scale[:, None] * scale[None, :]
     # The margin keeps the factorisation positive definite under rounding.
-    factor = jnp.linalg.cholesky((1 + 16 * jnp.finfo(links.dtype).eps) * identity - scale * links)
+    laplacian = (1 + 16 * jnp.finfo(links.dtype).eps) * identity - scale * links
+    factor = jnp.linalg.cholesky(laplacian, symmetrize_input=False)
     return CoarseSolve(patch, scale * jax.scipy.linalg.cho_solve((factor, True), identity))

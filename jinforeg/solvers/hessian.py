@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jinforeg.objectives.information import floored
-from jinforeg.solvers.coarse import coarse_solve
+from jinforeg.solvers.coarse import PatchGraph, coarse_solve
 from jinforeg.solvers.constraints import component_sums
 from jinforeg.solvers.problem import Problem
 
@@ -37,7 +37,7 @@ class Hessian:
         p: jax.Array,
         value: jax.Array,
         gradient: jax.Array,
-        patch: jax.Array,
+        patches: PatchGraph,
     ) -> None:
         self.problem, self.p = problem, p
         self.metric = problem.metric(p)
@@ -63,7 +63,7 @@ class Hessian:
         # Without fixed labels, only the labels' pull, of the objective's size, holds a component.
         anchoring = jnp.where(loose.any(axis=1), degree[:, 0] * value / degree.sum(), 0)
         anchoring += jnp.maximum(self.metric - degree, 0)[:, 0]
-        self.coarse = coarse_solve(problem.cover, problem.coefficient, patch, anchoring)
+        self.coarse = coarse_solve(patches, anchoring)
         self.to_root = lax.rsqrt(p + COARSE_MIN_PROBABILITY)
 
     def inner(self, a: jax.Array, b: jax.Array) -> jax.Array:

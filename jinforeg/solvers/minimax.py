@@ -158,7 +158,7 @@ def minimise_maximum(
     floor = TIE_BREAK * prior
     tie_break = Problem.weighted(cover, labels, floor * coefficient)
     noise = rounding_noise(tie_break) / TIE_BREAK
-    minimax = _Minimax(coefficient, floor, tie_break, patches_of(tie_break), noise, tol)
+    minimax = _Minimax(coefficient, floor, tie_break, patches_of(tie_break).patch, noise, tol)
 
     def unfinished(state: _State) -> jax.Array:
         return ~state.converged & (state.n_iter < max_iter) & jnp.isfinite(state.information).all()

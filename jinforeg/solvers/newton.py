@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.objectives.information import floored
-from jinforeg.solvers.coarse import find_patches
+from jinforeg.solvers.coarse import PatchGraph, find_patches, join_patches
 from jinforeg.solvers.hessian import Hessian
 from jinforeg.solvers.problem import Problem
 
@@ -60,10 +60,11 @@ class _State(NamedTuple):
     n_iter: jax.Array
 
 
-def patches_of(problem: Problem) -> jax.Array:
+def patches_of(problem: Problem) -> PatchGraph:
     """Patches of the points that no label holds in place."""
     free, start = problem.labels.free, problem.labels.start
-    return find_patches(problem.cover, free.any(axis=1) & (free | (start == 0)).all(axis=1))
+    patch = find_patches(problem.cover, free.any(axis=1) & (free | (start == 0)).all(axis=1))
+    return join_patches(problem.cover, problem.coefficient, patch)
 
 
 def rounding_noise(problem: Problem) -> jax.Array:
@@ -109,7 +110,7 @@ def minimise_average(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> O
     The loop starts with a step of zero and ends before its last solve, so that the value and the
     gradient are each compiled once.
     """
-    patch, noise = patches_of(problem), rounding_noise(problem)
+    patches, noise = patches_of(problem), rounding_noise(problem)
 
     def evaluate(size: jax.Array, logits: jax.Array) -> Trial:
         p = problem.sweep(problem.from_logits(logits), size)
@@ -128,7 +129,7 @@ def minimise_average(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> O
         state = _State(p, value, problem.gradient(p), taken, calm, converged, state.n_iter + 1)
         following = lax.cond(
             unfinished(state),
-            lambda: newton_direction(Hessian(problem, p, value, state.gradient, patch)),
+            lambda: newton_direction(Hessian(problem, p, value, state.gradient, patches)),
             lambda: taken,
         )
         return state._replace(following=following)

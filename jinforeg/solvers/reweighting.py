@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jinforeg.objectives.information import ratio
+from jinforeg.solvers.coarse import join_patches
 from jinforeg.solvers.hessian import Hessian
 from jinforeg.solvers.problem import Problem
 
@@ -48,7 +49,8 @@ class ReweightedHessian(Hessian):
     ) -> None:
         shifted = response.scale * (response.extra + response.shift(response.lead))
         heavy = Problem.weighted(problem.cover, problem.labels, shifted)
-        super().__init__(problem, p, value, heavy.gradient(p), patch)
+        patches = join_patches(problem.cover, problem.coefficient, patch)
+        super().__init__(problem, p, value, heavy.gradient(p), patches)
         # Where the heavy terms are flat the tie-break decides, but rounding would absorb it in
         # their sums. So it is added once they have cancelled.
         self.gradient += self.as_residual(tie_break.information_gradient(p))
