@@ -67,9 +67,11 @@ class PackedRows:
         {"add": np.add, "min": np.minimum}[how].at(first, self.overflow_row, rest)
         return first
 
+    @jax.jit
     def product(self, values: jax.Array, operand: jax.Array) -> jax.Array:
         """The matrix times `operand`, which has one leading entry per column."""
-        return _product(self, values, operand)
+        unrolled = operand.size >= UNROLLED_COLUMNS * len(operand)
+        return self._summed(lambda i, v: _scaled(v, take(operand, i)), values, unrolled)
 
     def sum_terms(
         self,
@@ -209,9 +211,3 @@ def _scaled(value: jax.Array, rows: jax.Array) -> jax.Array:
 def _recomputed(function: Callable) -> Callable:
     """Recomputing in reverse mode saves storing a term for every slot."""
     return jax.checkpoint(function, prevent_cse=False)
-
-
-@jax.jit
-def _product(rows: PackedRows, values: jax.Array, operand: jax.Array) -> jax.Array:
-    unrolled = operand.size >= UNROLLED_COLUMNS * len(operand)
-    return rows._summed(lambda i, v: _scaled(v, take(operand, i)), values, unrolled)
