@@ -1,4 +1,8 @@
 import gc
+import os
+
+# Each core has a test worker, and idle threads of the others would spin on it.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PJRT_NPROC="1")
 
 import jax
 import pytest
