@@ -1,7 +1,13 @@
 """Learning when labels are few or ambiguous."""
 
 from jinforeg import plot
+from jinforeg.candidates.em import EMFit, fit_em
+from jinforeg.candidates.linear import LinearModel
+from jinforeg.candidates.maxent import MaxEntFit, fit_maxent
 from jinforeg.checks import UnreachedWarning
+from jinforeg.convex.continuum import ContinuumSolution, solve_continuum
+from jinforeg.convex.custom import CustomSolution, minimize_on_simplices
+from jinforeg.convex.solve import Solution, solve
 from jinforeg.covers.atoms import merge_atoms
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.density import DensityCover, density_cover
@@ -14,23 +20,20 @@ from jinforeg.estimators.inforeg import InfoRegClassifier
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 from jinforeg.estimators.splitting import LabelledKFold, hidden_label_score
 from jinforeg.evidence import as_evidence
+from jinforeg.few_labels.classify import Classification, classify
+from jinforeg.few_labels.propagation import Propagation, propagate
+from jinforeg.few_labels.sharpening import sharpen
+from jinforeg.mixture.diagnostics import AccuracyEstimate, SuspectLabels
 from jinforeg.objectives.fisher import fisher_information
 from jinforeg.objectives.free_energy import candidate_log_likelihood, e_step, free_energy
 from jinforeg.objectives.information import average_information, max_information, region_information
-from jinforeg.solvers.continuum import ContinuumSolution, solve_continuum
-from jinforeg.solvers.custom import CustomSolution, minimize_on_simplices
-from jinforeg.solvers.em import EMFit, fit_em
-from jinforeg.solvers.maxent import MaxEntFit, fit_maxent
-from jinforeg.solvers.propagation import Propagation, propagate
-from jinforeg.solvers.sharpening import sharpen
-from jinforeg.solvers.solve import Solution, solve
-from jinforeg.tuning.default import Classification, classify
-from jinforeg.tuning.selection import Selection, cross_validate_sweep
-from jinforeg.tuning.sweep import Sweep, sweep
+from jinforeg.sweeps.selection import Selection, cross_validate_sweep
+from jinforeg.sweeps.sweep import Sweep, sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccuracyEstimate",
     "Classification",
     "ContinuumSolution",
     "Cover",
@@ -39,11 +42,13 @@ __all__ = [
     "EMFit",
     "InfoRegClassifier",
     "LabelledKFold",
+    "LinearModel",
     "MaxEntFit",
     "PartialLabelClassifier",
     "Propagation",
     "Selection",
     "Solution",
+    "SuspectLabels",
     "Sweep",
     "UnreachedWarning",
     "as_evidence",

@@ -1,18 +1,10 @@
 """Checks at the edge: raise where values are known, stay silent under tracing."""
 
-from typing import Any
+import numbers
+from typing import Any, get_args
 
 import jax
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-
-__all__ = [
-    "ConvergenceWarning",
-    "UnreachedWarning",
-    "forbid_gradient",
-    "is_traced",
-    "refuse_rows",
-]
 
 
 class UnreachedWarning(UserWarning):
@@ -31,6 +23,25 @@ def refuse_rows(bad: Any, problem: str, remedy: str = "") -> None:
         first = ", ".join(map(str, rows[:5])) + (", ..." if rows.size > 5 else "")
         noun = "row" if rows.size == 1 else "rows"
         raise ValueError(f"{problem} in {rows.size} {noun} ({first}). {remedy}".strip())
+
+
+def check_choice(name: str, value: object, choices: Any) -> None:
+    """Refuse a `value` that is not in the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse a `value` that is not an integer of at least `least`."""
+    if not isinstance(value, numbers.Integral) or value < least:
+        wanted = "a positive integer" if least == 1 else f"an integer of {least} or more"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def check_length(name: str, shape: tuple[int, ...], n_rows: int) -> None:
+    """Refuse an argument whose `shape` is not one entry for each of `n_rows` rows."""
+    if shape != (n_rows,):
+        raise ValueError(f"Lengths differ: {name} has shape {shape} for {n_rows} rows.")
 
 
 def forbid_gradient(value: Any, reason: str) -> Any:

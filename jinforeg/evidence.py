@@ -5,39 +5,45 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 
-from jinforeg.checks import is_traced, refuse_rows
+from jinforeg.checks import check_length, is_traced, refuse_rows
+from jinforeg.numerics import dense, namespace, normalised
+from jinforeg.types import MatrixLike
 
 UNLABELLED = -1
 
 
-def as_evidence(y: Any, n_classes: int | None = None, *, n_rows: int | None = None) -> Any:
+def as_evidence(y: MatrixLike, n_classes: int | None = None, *, n_rows: int | None = None) -> Any:
     """The evidence matrix of `y`: labelled rows sum to one, unlabelled rows are zero.
 
-    `y` is a vector of class indices with -1 for unlabelled, or a non-negative `(n, K)` matrix
-    whose rows are labels, candidate sets, priors or votes. A row of equal entries is unlabelled.
-    Known values are checked and give a NumPy array. Traced values give a JAX array, in which a
-    row that would have been refused is NaN.
+    Args:
+        y: Class indices `(n,)` with -1 for unlabelled, or a non-negative matrix `(n, K)` whose rows
+            are labels, candidate sets, priors or votes. A row of equal entries is unlabelled.
+        n_classes: `K`, if `y` is a traced label vector or its last class has no label.
+        n_rows: `n`, to have it checked.
+
+    Returns:
+        The evidence `(n, K)`: a NumPy array, or a JAX array if `y` is traced. There, a row that
+        would have been refused is NaN.
 
     >>> as_evidence([1, -1, 0]).tolist()
     [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
     """
     traced = is_traced(y)
     xp: Any = jnp if traced else np
-    y = xp.asarray(y.toarray() if scipy.sparse.issparse(y) else y)
+    y = xp.asarray(dense(y))
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     _check_shape(y, n_classes, n_rows)
     if y.ndim == 1:
-        y = _one_hot_traced(y, n_classes) if traced else _one_hot(*_checked_labels(y, n_classes))
+        y = _one_hot(y, n_classes) if traced else _one_hot(*_checked_labels(y, n_classes))
     dtype = xp.result_type(y.dtype, float)
     if traced:
-        return _normalised(y.astype(dtype), jnp)
+        return _shares(y.astype(dtype))
     # Most rows are often empty, and a pass over them all takes longer than a fit on a GPU.
     evidence, invalid = np.zeros(y.shape, dtype), np.zeros(len(y), bool)
     rows = np.flatnonzero(has_evidence(y != 0))
-    evidence[rows] = given = _normalised(y[rows].astype(dtype), np)
+    evidence[rows] = given = _shares(y[rows].astype(dtype))
     invalid[rows] = np.isnan(given[:, :1]).any(axis=1)
     refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
     return evidence
@@ -62,12 +68,28 @@ def has_evidence(evidence: Any) -> Any:
     return np.einsum("...k->...", evidence > 0)  # NumPy's `any` is slow along short rows.
 
 
-def _normalised(y: Any, xp: Any) -> Any:
+def require_labels(evidence: Any) -> Any:
+    """`evidence`, unless it is known and says nothing about any row."""
+    if not is_traced(evidence) and not evidence.any():
+        raise ValueError("y has no labels: every row is unlabelled, or allows all classes equally.")
+    return evidence
+
+
+def check_rows(y: Any, n_rows: int | None) -> None:
+    """Refuse a `y` that is not a vector or a matrix of `n_rows` rows."""
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y must be a label vector or an (n, K) matrix, not shape {y.shape}.")
+    if y.shape[1:] == (n_rows,) != y.shape[:1]:
+        raise ValueError(f"y has shape {y.shape} for {n_rows} rows: it looks transposed.")
+    check_length("y", y.shape[:1], len(y) if n_rows is None else n_rows)
+
+
+def _shares(y: Any) -> Any:
+    xp = namespace(y)
     usable = xp.isfinite(y) & (y >= 0)
     y = xp.where(usable, y, 0)
     informative = (y != y[:, :1]).any(axis=1, keepdims=True)
-    total = xp.where(informative, y.sum(axis=1, keepdims=True), 1)
-    return xp.where(usable.all(axis=1, keepdims=True), xp.where(informative, y / total, 0), xp.nan)
+    return xp.where(usable.all(axis=1, keepdims=True), normalised(informative * y), xp.nan)
 
 
 def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
@@ -76,12 +98,7 @@ def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
             f"y must hold class indices or an evidence matrix, not {y.dtype} values. "
             "The estimators take class names and lists of sets."
         )
-    if y.ndim not in (1, 2):
-        raise ValueError(f"y must be a label vector or an (n, K) matrix, not shape {y.shape}.")
-    if n_rows is not None and len(y) != n_rows:
-        if y.ndim == 2 and y.shape[1] == n_rows:
-            raise ValueError(f"y has shape {y.shape} for {n_rows} rows: it looks transposed.")
-        raise ValueError(f"Lengths differ: y has {len(y)} rows, but the data has {n_rows}.")
+    check_rows(y, n_rows)
     if y.ndim == 2 and n_classes not in (None, y.shape[1]):
         raise ValueError(f"n_classes is {n_classes}, but the evidence has {y.shape[1]} columns.")
 
@@ -94,9 +111,7 @@ def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, i
         "Use 0, 1, 2, ... and -1 for unlabelled.",
     )
     if n_classes is None:
-        found = np.unique(y[y >= 0])
-        if found.size == 0:
-            raise ValueError("y has no labels: every row is marked as unlabelled.")
+        found = np.unique(y[require_labels(y >= 0)])
         if found.size == 1:
             raise ValueError(
                 f"y has only one class ({found[0]:.0f}), since -1 means unlabelled. Number the "
@@ -107,13 +122,11 @@ def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, i
     return y.astype(np.int32), n_classes
 
 
-def _one_hot(y: Any, n_classes: int) -> Any:
-    return y[:, None] == np.arange(n_classes)[None, :]
-
-
-def _one_hot_traced(y: jax.Array, n_classes: int | None) -> jax.Array:
+def _one_hot(y: Any, n_classes: int | None) -> Any:
     if n_classes is None:
         raise ValueError("A traced label vector needs a static n_classes.")
-    one_hot = _one_hot(y, n_classes)
+    one_hot = y[:, None] == np.arange(n_classes)[None, :]
+    if not is_traced(y):
+        return one_hot
     valid = one_hot.any(axis=1) | (y == UNLABELLED) | jnp.isnan(y)
     return jnp.where(valid[:, None], one_hot, jnp.nan)

@@ -8,25 +8,33 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 
+from jinforeg.convex.solve import solve
 from jinforeg.covers.assemble import membership_matrix
 from jinforeg.covers.atoms import merge_atoms
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.density import DensityCover, grid_points
 from jinforeg.evidence import as_evidence, has_evidence
 from jinforeg.objectives.information import region_information
-from jinforeg.solvers.solve import solve
-from jinforeg.tuning.selection import Selection
+from jinforeg.sweeps.selection import Selection
+from jinforeg.types import MatrixLike
 
 # More outlines than this hide each other, so an even sample of the regions is drawn.
 MAX_OUTLINES = 100
 
 
-def cover(cover: Cover, X: Any = None, ax: Any = None) -> Any:
+def cover(cover: Cover, X: MatrixLike | None = None, ax: Any = None) -> Any:
     """Outline the regions, and colour the rows by atomic subregion.
 
-    `X` has one or two columns, and may be left out for a density cover.
+    Args:
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+        X: The place of each row `(n,)` or `(n, 2)`. A density cover needs none.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
     """
     from matplotlib.patches import Circle, Polygon
 
@@ -54,13 +62,24 @@ def cover(cover: Cover, X: Any = None, ax: Any = None) -> Any:
 
 
 def conditional(
-    x: Any,
-    probs: Any,
+    x: ArrayLike,
+    probs: ArrayLike,
     pdf: Callable[[np.ndarray], Any] | None = None,
-    x_labeled: Any = None,
+    x_labeled: ArrayLike | None = None,
     ax: Any = None,
 ) -> Any:
-    """`P(y|x)` along a line, over its density. Of two classes, only the second is drawn."""
+    """`P(y|x)` along a line, over its density. Of two classes, only the second is drawn.
+
+    Args:
+        x: Points on the line `(m,)`.
+        probs: Their probabilities `(m, K)`.
+        pdf: Maps `m` points, `(m,)` or `(m, 2)`, to `m` densities, which need not be normalised.
+        x_labeled: Points to mark as labelled.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     ax, x, probs = _axes(ax), np.ravel(x), np.asarray(probs)
     order = np.argsort(x)
     x, probs = x[order], probs[order]
@@ -78,12 +97,23 @@ def conditional(
 
 def decision_map(
     predict_proba: Callable[[np.ndarray], Any],
-    X: Any,
-    y: Any = None,
+    X: MatrixLike,
+    y: MatrixLike | None = None,
     resolution: int = 200,
     ax: Any = None,
 ) -> Any:
-    """Colour the box around `X` by the likeliest class, paler where it is less sure."""
+    """Colour the box around `X` by the likeliest class, paler where it is less sure.
+
+    Args:
+        predict_proba: Maps points `(m, 2)` to probabilities `(m, K)`.
+        X: Rows to draw `(n, 2)`.
+        y: Class indices `(n,)` with -1 for unlabelled, or an evidence matrix `(n, K)`.
+        resolution: Pixels along each axis.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     from matplotlib import colormaps
 
     ax, X = _axes(ax), np.asarray(X, float)
@@ -107,11 +137,21 @@ def decision_map(
     return ax
 
 
-def information(cover: Cover, probs: Any, X: Any = None, ax: Any = None) -> Any:
-    """`(M_Q / V_Q) I_Q` at the middle of each region, with `X` as in `cover`."""
+def information(cover: Cover, probs: ArrayLike, X: MatrixLike | None = None, ax: Any = None) -> Any:
+    """`(M_Q / V_Q) I_Q` at the middle of each region.
+
+    Args:
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+        probs: One distribution over the classes for each row `(n, K)`.
+        X: The place of each row `(n,)` or `(n, 2)`. A density cover needs none.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     ax, X, members = _axes(ax), _positions(cover, X), _members(cover)
     middles = members @ X / np.maximum(members.sum(axis=1), 1e-30)[:, None]
-    values = region_information(probs, cover) * cover.max_coefficient[cover.rows.region]
+    values = region_information(np.asarray(probs), cover) * cover.max_coefficient[cover.rows.region]
     name = "(M/V) I"
     if X.shape[1] == 1:
         ax.plot(middles[:, 0], values, ".")
@@ -122,8 +162,18 @@ def information(cover: Cover, probs: Any, X: Any = None, ax: Any = None) -> Any:
     return ax
 
 
-def convergence(cover: Cover, y: Any, ax: Any = None, **options: Any) -> Any:
-    """The objective and the gap of `solve(cover, y, **options)`, by stopping it early."""
+def convergence(cover: Cover, y: MatrixLike, ax: Any = None, **options: Any) -> Any:
+    """The objective and the gap of `solve(cover, y, **options)`, by stopping it early.
+
+    Args:
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+        y: Class indices `(n,)` with -1 for unlabelled, or an evidence matrix `(n, K)`.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+        options: Arguments of `solve`.
+
+    Returns:
+        The axes.
+    """
     ax, options = _axes(ax), dict(options)
     final = solve(cover, y, **options)
     options.pop("max_iter", None)
@@ -138,7 +188,16 @@ def convergence(cover: Cover, y: Any, ax: Any = None, **options: Any) -> Any:
 
 
 def heat_map(selection: Selection, score: str = "accuracy", ax: Any = None) -> Any:
-    """A score over the two longest axes of a selection, through its best setting (starred)."""
+    """A score over the two longest axes of a selection, through its best setting (starred).
+
+    Args:
+        selection: The result of `cross_validate_sweep`.
+        score: The field of `selection` to draw.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     ax, axes = _axes(ax), selection.axes
     best = {name: int(np.argmax(axes[name] == value)) for name, value in selection.best.items()}
     shown = [name for name in axes if name in sorted(axes, key=lambda n: -len(axes[n]))[:2]]

@@ -1,10 +1,16 @@
-"""Progress bars for long eager calls."""
+"""Tell an eager caller how a long call is going, and whether it converged."""
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 from tqdm.auto import tqdm
+
+from jinforeg.checks import is_traced
 
 # Calls shorter than this show nothing.
 QUIET_SECONDS = 2.0
@@ -36,3 +42,9 @@ def elapsed_time(description: str) -> Iterator[None]:
         finally:
             finished.set()
             clock.join()
+
+
+def report_convergence(converged: Any, message: str) -> None:
+    """Warn the caller of a public function, if it is known not to have converged."""
+    if not is_traced(converged) and not np.all(converged):
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)

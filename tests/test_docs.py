@@ -18,8 +18,8 @@ def test_examples_run_and_links_lead_somewhere(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists()
-    for module in re.findall(r"-m experiments\.(\w+)", text):
-        assert (ROOT / "experiments" / f"{module}.py").exists()
+    for module in re.findall(r"-m experiments\.([\w.]*\w)", text):
+        assert (ROOT / "experiments" / f"{module.replace('.', '/')}.py").exists()
 
 
 def test_the_reference_has_every_public_name_and_argument():

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import experiments
-from experiments import benchmark, diagnostics, fetch_data
+from experiments import fetch_data
+from experiments.benchmarks import diagnostics, few_labels
 
 
 def run(monkeypatch, module, *arguments):
@@ -15,13 +16,13 @@ def run(monkeypatch, module, *arguments):
 
 
 def test_every_experiment_imports_and_says_what_it_is():
-    for module in pkgutil.iter_modules(experiments.__path__):
-        assert importlib.import_module(f"experiments.{module.name}").__doc__
+    for module in pkgutil.walk_packages(experiments.__path__, "experiments."):
+        assert importlib.import_module(module.name).__doc__
 
 
 def test_fetched_data_feeds_the_benchmark(monkeypatch, tmp_path, capsys):
     run(monkeypatch, fetch_data, tmp_path, "--sets", "wine")
-    run(monkeypatch, benchmark, tmp_path, "--labels", 5, "--draws", 2, "--methods", "default")
+    run(monkeypatch, few_labels, tmp_path, "--labels", 5, "--draws", 2, "--methods", "default")
     row = next(line for line in capsys.readouterr().out.splitlines() if "wine, 5" in line)
     assert float(row.split("|")[2]) > 85
 

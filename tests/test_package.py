@@ -12,7 +12,8 @@ import jinforeg as jr
 from jinforeg.covers.device_search import nearest_block
 from tests.problems import moons
 
-LAYERS = ["covers", "objectives", "models", "solvers", "tuning", "estimators"]
+METHODS = ["convex", "few_labels", "candidates"]
+LAYERS = ["features", "covers", "objectives", *METHODS, "mixture", "sweeps", "estimators"]
 X, Y, _ = moons(60)
 ADAM = optax.adam(0.1)
 
@@ -36,6 +37,12 @@ def test_each_folder_imports_only_from_those_before_it(layer):
     }
     assert imported
     assert not imported & set(LAYERS[LAYERS.index(layer) + 1 :])
+    assert layer not in METHODS or imported & set(METHODS) == {layer}
+
+
+def test_every_folder_is_a_layer():
+    folders = {path.parent.name for path in Path(jr.__file__).parent.glob("*/__init__.py")}
+    assert folders == set(LAYERS)
 
 
 def linear(params, x):

@@ -8,8 +8,11 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
-from jinforeg.covers.cover import Cover, RowMap, with_weights
-from jinforeg.covers.features import (
+from jinforeg.covers.cover import Cover, RowMap, mass_shares, with_weights
+from jinforeg.covers.geometry import Geometry
+from jinforeg.covers.sparse import pack_rows
+from jinforeg.devices import pad_rows, padded_size
+from jinforeg.features.rows import (
     Features,
     blocks,
     inverse_permutation,
@@ -18,9 +21,7 @@ from jinforeg.covers.features import (
     squared_norms,
     squared_scale,
 )
-from jinforeg.covers.geometry import Geometry
-from jinforeg.covers.sparse import pack_rows
-from jinforeg.padding import pad_rows, padded_size
+from jinforeg.numerics import float_type, ratio
 
 # A cover this large takes about 6 GB to build.
 MAX_MEMBERSHIPS = 60_000_000
@@ -28,17 +29,12 @@ MAX_MEMBERSHIPS = 60_000_000
 RELATIVE_VARIANCE_FLOOR = 1e-12
 
 
-class Placement(NamedTuple):
+class Layout(NamedTuple):
     """Where the points lie. Each region's first member is its centre."""
 
     features: Features
     squared_distance: np.ndarray  # from the centre, per membership
     edges: dict[str, Any]  # the fields of `Geometry` that say where regions end
-
-
-def float_type() -> np.dtype:
-    """JAX's default float: float32, or float64 while x64 is enabled."""
-    return jax.dtypes.canonicalize_dtype(float)
 
 
 def check_size(memberships: float, remedy: str) -> None:
@@ -54,29 +50,24 @@ def assemble(
     membership: scipy.sparse.csr_array,
     row_mass: np.ndarray,
     *,
-    variance: np.ndarray | Placement,
+    variance: np.ndarray | Layout,
     row_point: np.ndarray | None = None,
     given_region: np.ndarray | None = None,
 ) -> Cover:
     """The cover of a `(regions, points)` matrix, keeping the order of each region's members.
 
-    `variance` is `V_Q` itself or the placement that it follows from. `row_point` and
+    `variance` is `V_Q` itself or the layout that it follows from. `row_point` and
     `given_region` map the caller's rows and regions to the matrix, by default one to one.
     """
     dtype = float_type()
     n_regions, n_points = membership.shape
     row_point = np.arange(n_points) if row_point is None else row_point
     mass = np.bincount(row_point, row_mass, n_points)
-    placement = None
-    if isinstance(variance, Placement):
-        placement, variance = variance, _variance(membership, mass, variance)
+    layout = None
+    if isinstance(variance, Layout):
+        layout, variance = variance, _variance(membership, mass, variance)
     _check_range(variance, dtype)
-    share = np.divide(
-        row_mass,
-        mass[row_point],
-        out=1 / np.bincount(row_point)[row_point],
-        where=mass[row_point] > 0,
-    )
+    share = mass_shares(row_mass, row_point, mass)
     mass = np.where(mass < np.finfo(dtype).tiny ** 0.75, 0, mass)  # Its products would underflow.
 
     region_order, point_order = _gather_order(membership)
@@ -96,8 +87,8 @@ def assemble(
         return packed
 
     geometry = None
-    if placement is not None:
-        X = placement.features
+    if layout is not None:
+        X = layout.features
         rank = np.arange(membership.nnz, dtype=np.int32)
         rank -= np.repeat(membership.indptr[:-1], np.diff(membership.indptr))
         fields: dict[str, Any] = {
@@ -106,10 +97,10 @@ def assemble(
             else pad_rows((X - middle(X)).astype(dtype)[point_order], point_size),
             "variance_floor": dtype.type(RELATIVE_VARIANCE_FLOOR * squared_scale(X)),
         }
-        if placement.edges:
-            fields["squared_distance"] = slotted(placement.squared_distance)
+        if layout.edges:
+            fields["squared_distance"] = slotted(layout.squared_distance)
             fields["rank"] = slotted(rank, np.int32, -1)
-        geometry = Geometry(**fields, **placement.edges)
+        geometry = Geometry(**fields, **layout.edges)
 
     component = np.arange(point_size, dtype=np.int32)
     component[:n_points] = _components(membership, mass)[point_order]
@@ -132,9 +123,11 @@ def assemble(
     return jax.device_put(with_weights(Cover(**parts)))
 
 
-def membership_matrix(cover: Cover) -> scipy.sparse.csr_array:
-    """The `(regions, points)` memberships of a cover, in its inner order and padded sizes."""
-    members, values = jax.device_get((cover.members, cover.membership))
+def membership_matrix(cover: Cover, weighted: bool = False) -> scipy.sparse.csr_array:
+    """The `(regions, points)` memberships, or `P(i|Q)`, in the cover's inner order and sizes."""
+    members, values = jax.device_get(
+        (cover.members, cover.weight if weighted else cover.membership)
+    )
     line_row = members.per_line(np.arange(members.n_rows))
     position, line = np.nonzero(values)
     where = line_row[line], members.index[position, line]
@@ -146,11 +139,11 @@ def _with_data(matrix: scipy.sparse.csr_array, data: np.ndarray) -> scipy.sparse
     return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
 
 
-def _variance(membership: scipy.sparse.csr_array, mass: np.ndarray, at: Placement) -> np.ndarray:
+def _variance(membership: scipy.sparse.csr_array, mass: np.ndarray, at: Layout) -> np.ndarray:
     """`V_Q` as the mean squared distance from the centre, less that of the region's mean."""
     held = membership.data * mass[membership.indices]
     total = np.repeat(membership @ mass, np.diff(membership.indptr))
-    weight = _with_data(membership, np.divide(held, total, out=held, where=total > 0))
+    weight = _with_data(membership, ratio(held, total))
     variance = np.add.reduceat(weight.data * at.squared_distance, weight.indptr[:-1])
     centres = membership.indices[membership.indptr[:-1]]
     for regions in blocks(len(variance), row_entries(at.features) / 8):

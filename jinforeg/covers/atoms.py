@@ -1,22 +1,29 @@
 """Merge the unlabelled points of each atomic subregion (section 3)."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import scipy.sparse
 
 from jinforeg.covers.assemble import assemble, membership_matrix
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import distinct_rows
+from jinforeg.covers.points import distinct_rows
 from jinforeg.evidence import as_evidence, has_evidence
+from jinforeg.types import MatrixLike
 
 
-def merge_atoms(cover: Cover, y: Any, n_classes: int | None = None) -> Cover:
+def merge_atoms(cover: Cover, y: MatrixLike, n_classes: int | None = None) -> Cover:
     """A cover in which unlabelled points that lie in the same regions are one point.
 
     It has the same rows and regions, and `solve` with the same `y` finds the same optimum from
     fewer unknowns. It keeps no geometry, so merge after choosing the radius.
+
+    Args:
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+        y: Class indices `(n,)` with -1 for unlabelled, or an evidence matrix `(n, K)`.
+        n_classes: `K`, if `y` is a traced label vector or its last class has no label.
+
+    Returns:
+        The merged cover.
 
     >>> from jinforeg import region_cover
     >>> merged = merge_atoms(region_cover([[1, 1, 1, 1]]), [0, -1, -1, 1])

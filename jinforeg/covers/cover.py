@@ -5,16 +5,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jinforeg.checks import forbid_gradient, is_traced
+from jinforeg.checks import check_length, forbid_gradient, is_traced
 from jinforeg.covers.geometry import Geometry, ball_membership, neighbour_membership
-from jinforeg.covers.sparse import PackedRows, namespace, take
+from jinforeg.covers.sparse import PackedRows
+from jinforeg.numerics import namespace, ratio, take
+from jinforeg.types import pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RowMap:
     """Where the caller's rows and regions lie among the merged and reordered ones."""
 
@@ -32,6 +34,10 @@ class Cover:
     both are padded with massless entries so that similar covers share compiled programs.
     `to_points` and `to_rows` translate. Where each point has a region around it, the two have
     the same index, and the point is in its region's first slot.
+
+    Attributes:
+        n_rows: The rows that it was built from, `n`.
+        n_regions: The regions, as the builder counts them.
     """
 
     rows: RowMap
@@ -65,23 +71,36 @@ class Cover:
     @property
     def average_coefficient(self) -> jax.Array:
         """`M*_Q / V_Q`, the weight of each region in eq. 5."""
-        return jnp.where(self.informative, self.adjusted_mass, 0) / self._divisor
+        return self._over_variance(self.adjusted_mass)
 
     @property
     def max_coefficient(self) -> jax.Array:
         """`M_Q / V_Q`, the weight of each region in eq. 3."""
-        return jnp.where(self.informative, self.region_mass, 0) / self._divisor
+        return self._over_variance(self.region_mass)
 
-    @property
-    def _divisor(self) -> jax.Array:
-        return jnp.where(self.informative, self.variance, 1)
+    def _over_variance(self, mass: jax.Array) -> jax.Array:
+        return jnp.where(self.informative, mass, 0) / jnp.where(self.informative, self.variance, 1)
 
     def region_means(self, per_point: jax.Array) -> jax.Array:
-        """`W u`: the mean of `u` over each region."""
+        """`W u`: the mean of `u` over each region.
+
+        Args:
+            per_point: `u`, in the inner order `(points, ...)`.
+
+        Returns:
+            The means `(regions, ...)`, in the inner order.
+        """
         return self.members.product(self.weight, per_point)
 
     def point_sums(self, per_region: jax.Array) -> jax.Array:
-        """`W' v`: for each point, the sum of `P(i|Q) v_Q` over its regions."""
+        """`W' v`: for each point, the sum of `P(i|Q) v_Q` over its regions.
+
+        Args:
+            per_region: `v`, in the inner order `(regions, ...)`.
+
+        Returns:
+            The sums `(points, ...)`, in the inner order.
+        """
         return self.holders.product(self.holder_weight, per_region)
 
     def transposed(self, values: jax.Array) -> jax.Array:
@@ -95,12 +114,26 @@ class Cover:
         return jnp.minimum(ids, self.holders.least(self.holder_weight, per_region, none))
 
     def to_points(self, per_row: jax.Array) -> jax.Array:
-        """A `(rows, K)` array on the points: duplicates give their mass-weighted mean."""
+        """A `(rows, K)` array on the points: duplicates give their mass-weighted mean.
+
+        Args:
+            per_row: An array in the caller's order `(n, K)`.
+
+        Returns:
+            The array in the inner order `(points, K)`.
+        """
         shares = self.rows.share[:, None] * per_row
         return jax.ops.segment_sum(shares, self.rows.point, len(self.mass))
 
     def to_rows(self, per_point: jax.Array) -> jax.Array:
-        """An array on the points, in the caller's row order."""
+        """An array on the points, in the caller's row order.
+
+        Args:
+            per_point: An array in the inner order `(points, ...)`.
+
+        Returns:
+            The array for each row `(n, ...)`.
+        """
         return take(per_point, self.rows.point)
 
     def without_rows(self) -> Self:
@@ -112,10 +145,16 @@ class Cover:
         return _reconnected(dataclasses.replace(self, membership=membership))
 
     def with_mass(self, mass: ArrayLike) -> Self:
-        """New non-negative masses for the rows; may be traced and differentiated."""
+        """New non-negative masses for the rows; may be traced and differentiated.
+
+        Args:
+            mass: The mass of each row `(n,)`, in any unit.
+
+        Returns:
+            A cover with the same shapes.
+        """
         mass = jnp.asarray(mass, self.mass.dtype)
-        if mass.shape != (self.n_rows,):
-            raise ValueError(f"mass has shape {mass.shape}, but there are {self.n_rows} rows.")
+        check_length("mass", mass.shape, self.n_rows)
         valid = (mass >= 0).all() & jnp.isfinite(mass).all() & (mass.sum() > 0)
         mass = _checked(mass, valid, "mass must be finite, non-negative and not all zero.")
         per_point = jax.ops.segment_sum(mass, self.rows.point, len(self.mass))
@@ -124,7 +163,14 @@ class Cover:
         return _remeasured(cover, self.geometry, self.membership)
 
     def with_radius(self, radius: ArrayLike) -> Self:
-        """The radius cover at a radius up to the built one, which may be traced."""
+        """The radius cover at a radius up to the built one, which may be traced.
+
+        Args:
+            radius: A scalar. It has a gradient if the cover is soft.
+
+        Returns:
+            A cover with the same shapes.
+        """
         geometry = self._geometry_with("radius", "with_radius needs a radius_cover.")
         if not geometry.soft:
             radius = forbid_gradient(radius, _HARD_EDGES.format("radius"))
@@ -135,7 +181,14 @@ class Cover:
         return _reshaped(self, geometry)
 
     def with_k(self, k: ArrayLike) -> Self:
-        """The neighbour cover at a `k` up to the built one, which may be traced."""
+        """The neighbour cover at a `k` up to the built one, which may be traced.
+
+        Args:
+            k: The neighbours to keep, a scalar.
+
+        Returns:
+            A cover with the same shapes.
+        """
         geometry = self._geometry_with("k", "with_k needs a knn_cover.")
         k = jnp.asarray(forbid_gradient(k, "k is discrete: it has no gradient."), self.mass.dtype)
         valid = (k >= 1) & (k <= geometry.built_k)
@@ -143,7 +196,14 @@ class Cover:
         return _reshaped(self, dataclasses.replace(geometry, k=_checked(k, valid, message)))
 
     def with_features(self, X: ArrayLike) -> Self:
-        """The same candidate members, weighted by their distances in new, traced features."""
+        """The same candidate members, weighted by their distances in new, traced features.
+
+        Args:
+            X: Features `(n, d)`. They have a gradient if the cover is soft.
+
+        Returns:
+            A cover with the same shapes.
+        """
         geometry = self._geometry_with("squared_distance", "This cover has no features to move.")
         if not geometry.soft:
             X = forbid_gradient(X, _HARD_EDGES.format("features"))
@@ -162,13 +222,11 @@ class Cover:
 _HARD_EDGES = "Hard region edges have no gradient in the {}. Build the cover with soft=True."
 
 
-def mass_shares(mass: jax.Array, point: jax.Array, per_point: jax.Array) -> jax.Array:
+def mass_shares(mass: Any, point: Any, per_point: Any) -> Any:
     """Each row's part of its point's mass; equal parts where that is zero."""
-    total = per_point[point]
-    copies = jnp.bincount(point, length=len(per_point))[point]
-    return jnp.where(
-        total > 0, mass / jnp.where(total > 0, total, 1), 1 / copies.astype(mass.dtype)
-    )
+    xp, total = namespace(mass), per_point[point]
+    copies = np.bincount(point) if xp is np else jnp.bincount(point, length=len(per_point))
+    return xp.where(total > 0, ratio(mass, total), 1 / copies[point].astype(mass.dtype))
 
 
 def with_weights(cover: Any) -> Any:
@@ -176,10 +234,10 @@ def with_weights(cover: Any) -> Any:
     members, holders, xp = cover.members, cover.holders, namespace(cover.membership)
     held = cover.membership * take(cover.mass, members.index)
     overlap = holders.row_sums(cover.transposed(cover.membership).sum(axis=0))  # N(i)
-    adjusted = held / take(xp.where(overlap > 0, overlap, 1), members.index)
+    adjusted = ratio(held, take(overlap, members.index))
     sums = xp.stack([held, adjusted, (held > 0).astype(held.dtype)]).sum(axis=1)
     region_mass, adjusted_mass, size = members.row_sums(sums.T).T
-    weight = held / members.per_line(xp.where(region_mass > 0, region_mass, 1))[None, :]
+    weight = ratio(held, members.per_line(region_mass)[None, :])
     return dataclasses.replace(
         cover,
         weight=weight,

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from jinforeg.checks import refuse_rows
-from jinforeg.covers.assemble import Placement, assemble, check_size
+from jinforeg.covers.assemble import Layout, assemble, check_size
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import squared_distances
 from jinforeg.evidence import as_evidence, has_evidence
+from jinforeg.features.rows import squared_distances
+from jinforeg.types import MatrixLike
 
 # Gauss-Legendre nodes per axis of each atom, by dimension.
 QUADRATURE_NODES = {1: 8, 2: 4}
@@ -23,9 +25,13 @@ QUADRATURE_NODES = {1: 8, 2: 4}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class DensityCover(Cover):
-    """A cover whose rows are the atomic subregions of a grid of boxes, in row-major order."""
+    """A cover whose rows are the atomic subregions of a grid of boxes, in row-major order.
 
-    edges: tuple[jax.Array, ...]  # the atoms' boundaries along each axis
+    Attributes:
+        edges: The atoms' boundaries along each axis.
+    """
+
+    edges: tuple[jax.Array, ...]
 
     @property
     def centres(self) -> np.ndarray:
@@ -33,8 +39,15 @@ class DensityCover(Cover):
         axes = [np.asarray(edges, float) for edges in self.edges]
         return _flat(grid_points([(edges[1:] + edges[:-1]) / 2 for edges in axes]))
 
-    def locate(self, x: Any) -> np.ndarray:
-        """The atom that holds each point, so that `probs[cover.locate(x)]` is `P(y|x)`."""
+    def locate(self, x: ArrayLike) -> np.ndarray:
+        """The atom that holds each point, so that `probs[cover.locate(x)]` is `P(y|x)`.
+
+        Args:
+            x: Points `(m,)` or `(m, 2)` within the bounds.
+
+        Returns:
+            Row indices `(m,)`.
+        """
         x = as_points(x, len(self.edges)).astype(self.edges[0].dtype)
         axes = [np.asarray(edges) for edges in self.edges]
         inside = [(x[:, i] >= e[0]) & (x[:, i] <= e[-1]) for i, e in enumerate(axes)]
@@ -42,8 +55,17 @@ class DensityCover(Cover):
         cells = [np.searchsorted(e[1:-1], x[:, i], side="right") for i, e in enumerate(axes)]
         return np.ravel_multi_index(cells, [len(edges) - 1 for edges in axes])
 
-    def place_labels(self, x: Any, y: Any, n_classes: int | None = None) -> np.ndarray:
-        """Evidence for `solve`. A point has no mass, so its label stands for its whole atom."""
+    def place_labels(self, x: ArrayLike, y: MatrixLike, n_classes: int | None = None) -> np.ndarray:
+        """Evidence for `solve`. A point has no mass, so its label stands for its whole atom.
+
+        Args:
+            x: Points `(m,)` or `(m, 2)` within the bounds.
+            y: Their class indices `(m,)` or evidence `(m, K)`.
+            n_classes: `K`, if `y` is a traced label vector or its last class has no label.
+
+        Returns:
+            Evidence for each atom `(atoms, K)`.
+        """
         atom = self.locate(x)
         given = as_evidence(y, n_classes, n_rows=len(atom))
         labelled = has_evidence(given)
@@ -57,41 +79,44 @@ class DensityCover(Cover):
 
 
 def density_cover(
-    pdf: Callable[[np.ndarray], Any], bounds: Any, n_regions: Any, overlap: float = 0.5
+    pdf: Callable[[np.ndarray], Any], bounds: ArrayLike, n_regions: ArrayLike, overlap: float = 0.5
 ) -> DensityCover:
-    """Equal intervals or boxes over `bounds`, each sharing `overlap` of its side with the next.
+    """Equal, overlapping intervals or boxes under a density (section 3.2).
 
-    `bounds` is `(low, high)` or one such pair per axis, and `n_regions` counts regions along each
-    axis. `pdf` maps `m` points, of shape `(m,)` or `(m, 2)`, to `m` densities and need not be
-    normalised. Atoms where it is zero carry no information and stay unreached.
+    Atoms where the density is zero carry no information and stay unreached.
+
+    Args:
+        pdf: Maps `m` points, `(m,)` or `(m, 2)`, to `m` densities, which need not be normalised.
+        bounds: `(low, high)`, or one such pair for each of two axes.
+        n_regions: The regions along each axis.
+        overlap: The part of its side that a region shares with the next, between 0 and 1.
+
+    Returns:
+        A cover whose rows are the atomic subregions.
 
     >>> cover = density_cover(np.ones_like, (0, 1), 3)
     >>> cover.centres.tolist()
     [0.125, 0.375, 0.625, 0.875]
     """
     bounds = np.atleast_2d(np.asarray(bounds, float))
-    if (
-        bounds.shape not in ((1, 2), (2, 2))
-        or not (np.diff(bounds) > 0).all() & np.isfinite(bounds).all()
-    ):
+    ordered = (np.diff(bounds) > 0).all() and np.isfinite(bounds).all()
+    if bounds.shape not in ((1, 2), (2, 2)) or not ordered:
         raise ValueError("bounds must be a finite (low, high) for each of one or two axes.")
     counts = np.broadcast_to(n_regions, len(bounds))
     if counts.dtype.kind not in "iu" or counts.min() < 1:
-        raise ValueError(f"n_regions must be a positive integer for each axis, not {n_regions}.")
+        raise ValueError(f"n_regions must be a positive integer for each axis, not {counts}.")
     if not 0 < overlap < 1:
         raise ValueError(f"overlap must lie strictly between 0 and 1, not {overlap}.")
     check_size(math.prod(2 * int(n) / (1 - overlap) for n in counts), "Use fewer regions.")
 
-    axes = [
-        _intervals(low, high, n, overlap) for (low, high), n in zip(bounds, counts, strict=True)
-    ]
+    axes = [_intervals(ends, n, overlap) for ends, n in zip(bounds, counts, strict=True)]
     edges = [edges for edges, _ in axes]
     membership = scipy.sparse.csr_array(functools.reduce(scipy.sparse.kron, [m for _, m in axes]))
     membership.eliminate_zeros()
     mass, centroids = _integrate(pdf, edges)
     first = np.repeat(membership.indices[membership.indptr[:-1]], np.diff(membership.indptr))
     squared = squared_distances(centroids, first, centroids, membership.indices)
-    cover = assemble(membership, mass / mass.sum(), variance=Placement(centroids, squared, {}))
+    cover = assemble(membership, mass / mass.sum(), variance=Layout(centroids, squared, {}))
     return DensityCover(**vars(cover), edges=jax.device_put(tuple(edges)))
 
 
@@ -129,7 +154,7 @@ def _flat(points: np.ndarray) -> np.ndarray:
     return points[:, 0] if points.shape[1] == 1 else points
 
 
-def _intervals(low: float, high: float, count: int, overlap: float) -> tuple[np.ndarray, Any]:
+def _intervals(bounds: np.ndarray, count: int, overlap: float) -> tuple[np.ndarray, Any]:
     """The atoms' edges, and which atoms each interval holds."""
     starts = np.arange(count) * (1 - overlap)  # in units of the interval's width
     cuts = np.sort(np.concatenate([starts, starts + 1]))
@@ -138,7 +163,7 @@ def _intervals(low: float, high: float, count: int, overlap: float) -> tuple[np.
     start = np.concatenate([[0], np.cumsum(last - first)])
     atoms = np.arange(start[-1]) - np.repeat(start[:-1] - first, last - first)
     membership = scipy.sparse.csr_array((np.ones(len(atoms)), atoms, start))
-    return np.interp(cuts, [0, cuts[-1]], [low, high]), membership
+    return np.interp(cuts, [0, cuts[-1]], bounds), membership
 
 
 def _integrate(pdf: Callable, edges: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

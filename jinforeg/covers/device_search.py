@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jinforeg.hardware import on_cpu
-from jinforeg.padding import pad_rows, padded_size
+from jinforeg.devices import on_cpu, pad_rows, padded_size
 
 # The best k points lie in the k groups with the best maxima, so `top_k` sees few values.
 GROUP = 64

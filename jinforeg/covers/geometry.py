@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinforeg.covers.sparse import PackedRows, namespace, take
+from jinforeg.covers.sparse import PackedRows
+from jinforeg.numerics import namespace, ratio, take
+from jinforeg.types import pytree
 
 # The k-th neighbour keeps exp(-3), a twentieth, of the centre's weight.
 SOFT_DECAY = 3.0
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Geometry:
     """What a cover keeps of the feature space, so that it can be reshaped under `jit`."""
 
@@ -56,13 +57,12 @@ def ball_weight(squared_distance: Any, radius: Any, soft: bool) -> Any:
     inside = inside_ball(squared_distance, radius).astype(squared_distance.dtype)
     if not soft:
         return inside + 0 * radius  # NaN marks an invalid traced radius.
-    return inside * (1 - inside * squared_distance / (radius**2 + (radius == 0))) ** 2
+    return inside * (1 - ratio(inside * squared_distance, radius**2)) ** 2
 
 
 def neighbour_weight(squared_distance: Any, squared_reach: Any) -> Any:
     """`exp(-3 d^2 / d_k^2)`, the soft edge of a neighbour region."""
-    xp = namespace(squared_distance)
-    return xp.exp(-SOFT_DECAY * squared_distance / xp.where(squared_reach > 0, squared_reach, 1))
+    return namespace(squared_distance).exp(-SOFT_DECAY * ratio(squared_distance, squared_reach))
 
 
 def ball_membership(geometry: Geometry, members: PackedRows) -> jax.Array:

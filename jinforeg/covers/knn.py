@@ -1,46 +1,50 @@
 """One region around each row, holding its nearest neighbours."""
 
-import numbers
-from typing import Any
-
 import numpy as np
-import scipy.sparse
+from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
-from jinforeg.covers.assemble import Placement, assemble, check_size, float_type
+from jinforeg.checks import check_count
+from jinforeg.covers.assemble import Layout, assemble, check_size
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import (
-    Points,
-    check_mass,
-    metric_points,
-    squared_distances,
-    squared_scale,
-)
 from jinforeg.covers.geometry import neighbour_weight
 from jinforeg.covers.neighbours import Neighbours, NeighbourSearch
+from jinforeg.covers.points import Points, metric_points
+from jinforeg.features.checking import check_mass
+from jinforeg.features.rows import listed_matrix, squared_distances, squared_scale
+from jinforeg.numerics import float_type
+from jinforeg.types import MatrixLike, Metric
 
 
 def knn_cover(
-    X: Any,
+    X: MatrixLike,
     k: int = 10,
     *,
-    mass: Any = None,
+    mass: ArrayLike | None = None,
     soft: bool = False,
-    metric: str = "euclidean",
+    metric: Metric = "euclidean",
     exact: bool = False,
 ) -> Cover:
     """One region per row: the row and its `k` nearest other rows (section 3.3).
 
     Equal rows are one point, and so is a clump of more than `k` nearly equal rows, which would
-    otherwise fill its own regions and be cut off. `mass` weighs the rows. `soft` weighs members
-    by `exp(-3 d^2 / d_k^2)`. `metric` is `"euclidean"` or `"cosine"`. Large inputs are searched
-    at 99% recall or better, unless `exact` is set.
+    otherwise fill its own regions and be cut off.
+
+    Args:
+        X: Features `(n, d)`, dense or SciPy sparse.
+        k: The neighbours in each region.
+        mass: The non-negative mass of each row `(n,)`, in any unit. By default all are equal.
+        soft: Weigh members by `exp(-3 d^2 / d_k^2)`, which gives the features gradients.
+        metric: `"euclidean"` or `"cosine"`.
+        exact: Search large inputs exactly, instead of at 99% recall or better.
+
+    Returns:
+        A cover with `n` rows and `n` regions.
 
     >>> knn_cover([[0.0], [1.0], [3.0]], k=1)
     Cover(rows=3, regions=3)
     """
-    if not isinstance(k, numbers.Integral) or k < 1:
-        raise ValueError(f"k must be a positive integer, not {k!r}.")
+    check_count("k", k)
     points = metric_points(X, metric)
     row_mass = check_mass(mass, len(points.of_row))
     check_size(points.features.shape[0] * min(k + 1, points.features.shape[0]), "Lower k.")
@@ -59,18 +63,12 @@ def knn_cover(
     number = float_type().type
     edges = {"k": number(indices.shape[1] - 1), "built_k": number(k), "soft": soft}
     return assemble(
-        _matrix(indices, weight),
+        listed_matrix(indices, weight, len(indices)),
         row_mass,
-        variance=Placement(points.features, squared.ravel(), edges),
+        variance=Layout(points.features, squared.ravel(), edges),
         row_point=points.of_row,
         given_region=points.of_row,
     )
-
-
-def _matrix(indices: np.ndarray, values: np.ndarray) -> scipy.sparse.csr_array:
-    n_points, width = indices.shape
-    start = np.arange(0, indices.size + 1, width, dtype=np.int32)
-    return scipy.sparse.csr_array((values.ravel(), indices.ravel(), start), (n_points, n_points))
 
 
 def _merge_clumps(points: Points, neighbours: Neighbours) -> Points:
@@ -88,7 +86,7 @@ def _merge_clumps(points: Points, neighbours: Neighbours) -> Points:
     if not tiny.any():
         return points
 
-    links = _matrix(indices.copy(), np.repeat(tiny, k + 1))
+    links = listed_matrix(indices.copy(), np.repeat(tiny, k + 1), n_points)
     links.eliminate_zeros()
     group = connected_components(links, directed=False)[1]
     own = np.arange(n_points)

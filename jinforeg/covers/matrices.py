@@ -4,19 +4,28 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
-from jinforeg.checks import refuse_rows
+from jinforeg.checks import check_length, refuse_rows
 from jinforeg.covers.assemble import assemble, check_size
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import check_mass
+from jinforeg.features.checking import check_mass
+from jinforeg.types import MatrixLike
 
 
-def graph_cover(adjacency: Any, *, mass: Any = None) -> Cover:
+def graph_cover(adjacency: MatrixLike, *, mass: ArrayLike | None = None) -> Cover:
     """One region per node: the node and its neighbours, with `V_Q = 1`.
 
     `P(i|Q)` is proportional to edge weight times mass, and a node's own weight is that of its
     heaviest edge, so self-loops are ignored. A directed edge counts both ways; where both
     directions are given, the heavier counts.
+
+    Args:
+        adjacency: Non-negative edge weights `(n, n)`, dense or SciPy sparse.
+        mass: The non-negative mass of each row `(n,)`, in any unit. By default all are equal.
+
+    Returns:
+        A cover with `n` rows and `n` regions.
 
     >>> graph_cover([[0, 1, 0], [1, 0, 2], [0, 2, 0]])
     Cover(rows=3, regions=3)
@@ -40,10 +49,18 @@ def graph_cover(adjacency: Any, *, mass: Any = None) -> Cover:
     return assemble(membership, check_mass(mass, n_nodes), variance=np.ones(n_nodes))
 
 
-def region_cover(membership: Any, mass: Any = None, variance: Any = None) -> Cover:
-    """The cover of any non-negative `(regions, points)` matrix, dense or SciPy sparse.
+def region_cover(
+    membership: MatrixLike, mass: ArrayLike | None = None, variance: ArrayLike | None = None
+) -> Cover:
+    """The cover of any matrix of memberships.
 
-    `mass` is per point (normalised; uniform by default) and `variance` per region (1 by default).
+    Args:
+        membership: How much each region holds each row `(regions, n)`, dense or SciPy sparse.
+        mass: The non-negative mass of each row `(n,)`, in any unit. By default all are equal.
+        variance: `V_Q` of each region `(regions,)`, or one for all. By default 1.
+
+    Returns:
+        A cover with `n` rows.
 
     >>> region_cover([[1, 1, 0], [0, 1, 1]])
     Cover(rows=3, regions=2)
@@ -52,10 +69,7 @@ def region_cover(membership: Any, mass: Any = None, variance: Any = None) -> Cov
     n_regions, n_points = membership.shape
     check_size(membership.nnz, "Use fewer or smaller regions.")
     variance = np.asarray(1.0 if variance is None else variance, float)
-    if variance.shape not in ((), (n_regions,)):
-        raise ValueError(
-            f"Lengths differ: variance has shape {variance.shape} for {n_regions} regions."
-        )
+    check_length("variance", variance.shape or (n_regions,), n_regions)
     # A region of one point carries no information, so its zero variance is never used.
     variance = np.where((np.diff(membership.indptr) < 2) & (variance == 0), 1, variance)
     refuse_rows(~(np.isfinite(variance) & (variance > 0)), "The variance is not a positive number")
@@ -63,10 +77,8 @@ def region_cover(membership: Any, mass: Any = None, variance: Any = None) -> Cov
 
 
 def _weights(matrix: Any, name: str) -> scipy.sparse.csr_array:
-    if not scipy.sparse.issparse(matrix):
-        matrix = np.asarray(matrix, float)
-    if matrix.ndim != 2 or 0 in matrix.shape:
-        raise ValueError(f"{name} must be a non-empty matrix, not shape {matrix.shape}.")
+    if np.ndim(matrix) != 2 or 0 in np.shape(matrix):
+        raise ValueError(f"{name} must be a non-empty matrix, not shape {np.shape(matrix)}.")
     matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()

@@ -1,7 +1,7 @@
 """Nearest neighbours: a fast search proposes candidates, and exact distances rank them."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -11,7 +11,8 @@ from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
 from jinforeg.covers.device_search import DeviceSearch
-from jinforeg.covers.features import (
+from jinforeg.devices import on_cpu
+from jinforeg.features.rows import (
     Features,
     middle,
     sample_rows,
@@ -19,7 +20,7 @@ from jinforeg.covers.features import (
     squared_norms,
     squared_scale,
 )
-from jinforeg.hardware import on_cpu
+from jinforeg.numerics import dense
 from jinforeg.progress import progress_bar
 
 # Up to this many features a k-d tree is exact and faster than any approximation.
@@ -54,6 +55,7 @@ class NeighbourSearch:
     def __init__(self, points: Features, *, exact: bool = False) -> None:
         self.points = points
         self.exact = exact
+        self._probes: dict[int, int] = {}
 
     def among_points(self, k: int) -> Neighbours:
         """Each point itself, then its `k` nearest others."""
@@ -61,11 +63,8 @@ class NeighbourSearch:
 
     def query(self, queries: Features, k: int) -> Neighbours:
         """The `k` nearest points to each query."""
-        if scipy.sparse.issparse(self.points):
-            queries = scipy.sparse.csr_array(queries)
-        elif scipy.sparse.issparse(queries):
-            queries = queries.toarray()
-        return self._search(queries, k, own=False)
+        convert: Any = scipy.sparse.csr_array if scipy.sparse.issparse(self.points) else dense
+        return self._search(convert(queries), k, own=False)
 
     def _search(self, queries: Features, k: int, own: bool) -> Neighbours:
         n_queries, n_points = queries.shape[0], self.points.shape[0]
@@ -177,10 +176,6 @@ class NeighbourSearch:
             self._probes[count] = int(np.quantile(needed, TARGET_RECALL, method="higher")) + 1
         index.nprobe = self._probes[count]
         return index
-
-    @functools.cached_property
-    def _probes(self) -> dict[int, int]:
-        return {}
 
     @functools.cached_property
     def _cells(self) -> faiss.IndexIVFFlat:

@@ -5,43 +5,47 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 from sklearn.neighbors import NearestNeighbors
 
 from jinforeg.checks import UnreachedWarning
-from jinforeg.covers.assemble import Placement, assemble, check_size, float_type
+from jinforeg.covers.assemble import Layout, assemble, check_size
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import (
-    Features,
-    Points,
-    check_mass,
-    metric_points,
-    middle,
-    sample_rows,
-    squared_distances,
-)
 from jinforeg.covers.geometry import ball_weight, inside_ball
 from jinforeg.covers.neighbours import NeighbourSearch
+from jinforeg.covers.points import Points, metric_points
+from jinforeg.features.checking import check_mass
+from jinforeg.features.rows import Features, middle, sample_rows, squared_distances
+from jinforeg.numerics import float_type
+from jinforeg.types import MatrixLike, Metric
 
 # Soft edges vanish at the radius, so the longest link needs room to keep a weight (0.3).
 SOFT_MARGIN = 1.5
 
 
 def radius_cover(
-    X: Any,
+    X: MatrixLike,
     radius: float | None = None,
     *,
-    centres: Any = None,
-    mass: Any = None,
+    centres: ArrayLike | None = None,
+    mass: ArrayLike | None = None,
     soft: bool = False,
-    metric: str = "euclidean",
+    metric: Metric = "euclidean",
 ) -> Cover:
     """One region per row: the closed ball around it (section 3.3).
 
-    The default radius is the smallest that connects the cover; a smaller one warns. `centres`
-    lists the rows that get a ball, such as those from `spaced_centres`. `soft` weighs members by
-    `(1 - d^2/r^2)^2`, which gives the radius and the features gradients, and widens the default
-    radius by half. `mass` and `metric` are as in `knn_cover`.
+    Args:
+        X: Features `(n, d)`, dense or SciPy sparse.
+        radius: By default the smallest that connects the cover; a smaller one warns.
+        centres: The rows that get a ball, as indices or a mask. By default all do.
+        mass: The non-negative mass of each row `(n,)`, in any unit. By default all are equal.
+        soft: Weigh members by `(1 - d^2/r^2)^2`, which gives the radius and the features gradients,
+            and widens the default radius by half.
+        metric: `"euclidean"` or `"cosine"`.
+
+    Returns:
+        A cover with `n` rows and one region for each centre.
 
     >>> float(radius_cover([[0.0], [1.0], [3.0]]).geometry.radius)
     2.0
@@ -63,8 +67,18 @@ def radius_cover(
     return cover
 
 
-def connecting_radius(X: Any, *, centres: Any = None, metric: str = "euclidean") -> float:
+def connecting_radius(
+    X: MatrixLike, *, centres: ArrayLike | None = None, metric: Metric = "euclidean"
+) -> float:
     """The smallest radius at which `radius_cover` is connected.
+
+    Args:
+        X: Features `(n, d)`, dense or SciPy sparse.
+        centres: The rows that get a ball, as indices or a mask. By default all do.
+        metric: `"euclidean"` or `"cosine"`.
+
+    Returns:
+        The radius.
 
     >>> connecting_radius([[0.0], [1.0], [3.0]])
     2.0
@@ -73,8 +87,16 @@ def connecting_radius(X: Any, *, centres: Any = None, metric: str = "euclidean")
     return _connecting_radius(points.features, _centre_points(points, centres))
 
 
-def spaced_centres(X: Any, spacing: float, *, metric: str = "euclidean") -> np.ndarray:
+def spaced_centres(X: MatrixLike, spacing: float, *, metric: Metric = "euclidean") -> np.ndarray:
     """Rows more than `spacing` apart, with every other row within `spacing` of one of them.
+
+    Args:
+        X: Features `(n, d)`, dense or SciPy sparse.
+        spacing: The least distance between two centres.
+        metric: `"euclidean"` or `"cosine"`.
+
+    Returns:
+        Row indices, for `centres`.
 
     >>> spaced_centres([[0.0], [1.0], [3.0]], 1.5).tolist()
     [0, 2]
@@ -124,7 +146,7 @@ def ball_cover(
     return assemble(
         membership,
         row_mass,
-        variance=Placement(points.features, squared, edges),
+        variance=Layout(points.features, squared, edges),
         row_point=points.of_row,
         given_region=given_region,
     )

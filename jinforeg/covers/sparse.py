@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinforeg.numerics import namespace, take
+from jinforeg.types import pytree
+
 # A product is unrolled over at most this many slots, which bounds its compilation time.
 MAX_WIDTH = 32
 # Lines this much wider than the mean row leave few rows to overflow and few slots empty.
@@ -22,8 +25,7 @@ WIDTH_STEP = 8
 UNROLLED_COLUMNS = 4
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class PackedRows:
     """The pattern of a sparse matrix, as lines of equal width.
 
@@ -140,18 +142,6 @@ class PackedRows:
         return lax.fori_loop(jnp.int32(0), self.n_used, step_at, start)
 
 
-def namespace(array: Any) -> Any:
-    """NumPy for a host array, else JAX. Work done once on the host needs no compilation."""
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
-
-
-def take(array: Any, index: Any) -> Any:
-    """`array[index]` without the bounds checks, which cost more than the gather."""
-    if namespace(array) is np:
-        return array.take(index, axis=0, mode="clip")
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def pack_rows(
     row_start: np.ndarray, columns: np.ndarray, n_rows: int
 ) -> tuple[PackedRows, np.ndarray]:
@@ -161,13 +151,10 @@ def pack_rows(
     extra_lines = _extra_lines(lengths, width)
     overflow_row = np.repeat(np.arange(len(lengths), dtype=np.int32), extra_lines)
 
-    line_lengths = np.minimum(lengths, width)
     line_start = np.concatenate([row_start[:-1], np.zeros(len(overflow_row), row_start.dtype)])
     nth = np.arange(len(overflow_row)) - (np.cumsum(extra_lines) - extra_lines)[overflow_row] + 1
     line_start[len(lengths) :] = row_start[overflow_row] + nth * width
-    line_lengths = np.concatenate(
-        [line_lengths, np.minimum(lengths[overflow_row] - nth * width, width)]
-    )
+    line_lengths = np.minimum(np.append(lengths, lengths[overflow_row] - nth * width), width)
     line = np.concatenate([np.arange(len(lengths)), n_rows + np.arange(len(overflow_row))])
 
     index = np.zeros((width, n_rows + n_overflow), np.int32)

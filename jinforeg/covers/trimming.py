@@ -45,8 +45,6 @@ def nearest_first(cover: Cover) -> Cover:
 
 def trimmed(cover: Cover) -> Cover:
     """The cover with loops that skip its empty slots. It has no gradient in reverse mode."""
-    members, holders = (
-        cover.members.trimmed(cover.weight),
-        cover.holders.trimmed(cover.holder_weight),
-    )
+    members = cover.members.trimmed(cover.weight)
+    holders = cover.holders.trimmed(cover.holder_weight)
     return dataclasses.replace(cover, members=members, holders=holders)

@@ -1,11 +1,12 @@
 """Evidence from annotators' votes and from class hierarchies: the paper's motivating cases."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jinforeg.checks import refuse_rows
 from jinforeg.estimators.labels import encode_labels, read_labels
@@ -13,13 +14,24 @@ from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
 
 
 def evidence_from_votes(
-    votes: Any, *, smoothing: float = 0.0, classes: Any = None, unlabelled: Any = UNLABELLED
+    votes: Collection,
+    *,
+    smoothing: float = 0.0,
+    classes: ArrayLike | None = None,
+    unlabelled: Hashable = UNLABELLED,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted classes, and `(1 - smoothing) * shares + smoothing / K` for each row with votes.
+    """`(1 - smoothing) * shares + smoothing / K` for each row with votes.
 
-    `votes` holds each row's answers: a list per row, or a table with one column per annotator and
-    the usual markers for no answer. For counts, pass `{class: count}` mappings. Smoothing lets a
-    model overrule annotators who all missed the truth (Jin and Ghahramani, sections 1 and 4).
+    Args:
+        votes: Each row's answers: a list per row, or a table with one column per annotator and the
+            usual markers for no answer. For counts, pass `{class: count}` mappings.
+        smoothing: In `[0, 1)`. It lets a model overrule annotators who all missed the truth (Jin
+            and Ghahramani, sections 1 and 4).
+        classes: All the classes, if some have no vote.
+        unlabelled: The marker for no label, besides `None`, NaN and `""`.
+
+    Returns:
+        The sorted classes `(K,)` and the evidence `(n, K)`.
 
     >>> classes, evidence = evidence_from_votes([["a", "a", "b", "a"], ["b"], []])
     >>> classes.tolist(), evidence.tolist()
@@ -35,12 +47,20 @@ def evidence_from_votes(
 
 
 def evidence_from_hierarchy(
-    y: Any, children: Mapping[Hashable, Iterable[Hashable]], *, unlabelled: Any = UNLABELLED
+    y: Collection,
+    children: Mapping[Hashable, Iterable[Hashable]],
+    *,
+    unlabelled: Hashable = UNLABELLED,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted leaves of a hierarchy, and for each row the set of leaves below its node.
+    """For each row, the set of leaves below its node (Jin and Ghahramani, section 1).
 
-    `children` maps each inner node to the nodes directly below it. A node may have several
-    parents, and a row may name a set of nodes (Jin and Ghahramani, section 1).
+    Args:
+        y: A node, or a set of nodes, for each row.
+        children: The nodes directly below each inner node. A node may have several parents.
+        unlabelled: The marker for no label, besides `None`, NaN and `""`.
+
+    Returns:
+        The sorted leaves `(K,)` and the evidence `(n, K)`.
 
     >>> tree = {"animal": ["pet", "owl"], "pet": ["cat", "dog"]}
     >>> classes, evidence = evidence_from_hierarchy(["pet", "owl", "animal"], tree)

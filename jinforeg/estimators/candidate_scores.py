@@ -3,19 +3,33 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from jinforeg.estimators.labels import align_columns, read_labels
-from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
+from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence, require_labels
+from jinforeg.types import MatrixLike
 
 # A row that the model rules out costs 36 nats, not a whole fold's score.
 _LEAST_LIKELIHOOD = np.finfo(float).eps
 
 
-def candidate_likelihood_score(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+def candidate_likelihood_score(
+    estimator: BaseEstimator, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None
+) -> float:
     """The mean of `log sum_y prior p` over the rows with evidence; higher is better.
 
     On single labels this is minus the log loss.
+
+    Args:
+        estimator: A fitted classifier, or a pipeline or search that ends in one.
+        X: Features `(n, d)`, dense or SciPy sparse.
+        y: Any labels that the classifiers take, for each row.
+        sample_weight: How much each row counts `(n,)`.
+
+    Returns:
+        The score.
 
     >>> from sklearn.dummy import DummyClassifier
     >>> coin = DummyClassifier().fit([[0], [1]], ["a", "b"])
@@ -27,11 +41,22 @@ def candidate_likelihood_score(estimator: Any, X: Any, y: Any, sample_weight: An
     return float(np.average(np.log(likelihoods), weights=weights))
 
 
-def covering_rate(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+def covering_rate(
+    estimator: BaseEstimator, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None
+) -> float:
     """The share of the rows with evidence whose predicted class is one of their candidates.
 
     On single labels this is the accuracy. Smoothed evidence allows every class, so score that by
     likelihood.
+
+    Args:
+        estimator: A fitted classifier, or a pipeline or search that ends in one.
+        X: Features `(n, d)`, dense or SciPy sparse.
+        y: Any labels that the classifiers take, for each row.
+        sample_weight: How much each row counts `(n,)`.
+
+    Returns:
+        The score.
 
     >>> from sklearn.dummy import DummyClassifier
     >>> always_a = DummyClassifier().fit([[0]] * 4, ["a", "a", "b", "c"])
@@ -59,9 +84,7 @@ def _predictions_and_evidence(
     columns = np.array(known + [name for name in names if name not in known], object)
     prior = as_evidence(align_columns(raw, names, columns))
     weights = has_evidence(prior) * (1.0 if sample_weight is None else np.asarray(sample_weight))
-    if not weights.any():
-        raise ValueError("y has no labels to score: every row is unlabelled.")
-    return align_columns(p, known, columns), prior, weights
+    return align_columns(p, known, columns), prior, require_labels(weights)
 
 
 def _final_estimator(estimator: Any) -> Any:

@@ -1,9 +1,8 @@
 """The scikit-learn classifier for partly labelled data."""
 
-import numbers
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import scipy.sparse
@@ -11,23 +10,21 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jinforeg.checks import UnreachedWarning
+from jinforeg.checks import UnreachedWarning, check_choice, check_count, check_length
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.features import Features, check_features
 from jinforeg.covers.knn import knn_cover
 from jinforeg.estimators.candidate_scores import covering_rate
 from jinforeg.estimators.inforeg_queries import Placement, QueryIndex
 from jinforeg.estimators.labels import encode_labels
-from jinforeg.estimators.scaling import feature_scales, rescaled
-from jinforeg.solvers.sharpening import check_prior
-from jinforeg.tuning.diagnostics import (
-    AccuracyEstimate,
-    SuspectLabels,
-    estimate_accuracy,
-    rank_suspects,
-)
-from jinforeg.tuning.querying import choose_points
-from jinforeg.tuning.transduction import Transduction
+from jinforeg.features.checking import check_features
+from jinforeg.features.rows import Features
+from jinforeg.features.scaling import feature_scales, rescaled
+from jinforeg.few_labels.sharpening import check_prior
+from jinforeg.mixture import diagnostics
+from jinforeg.mixture.diagnostics import AccuracyEstimate, SuspectLabels
+from jinforeg.mixture.querying import choose_points
+from jinforeg.mixture.transduction import Transduction
+from jinforeg.types import Metric
 
 # A region holds at most this part of the distinct rows, so that it stays local.
 MAX_REGION_SHARE = 0.25
@@ -71,8 +68,8 @@ class InfoRegClassifier(ClassifierMixin, BaseEstimator):
         class_prior: Any = None,
         *,
         k: int = 10,
-        metric: str = "euclidean",
-        scale: str | None = "auto",
+        metric: Metric = "euclidean",
+        scale: Literal["auto"] | None = "auto",
         classes: Any = None,
         unlabelled: Any = -1,
     ) -> None:
@@ -88,8 +85,7 @@ class InfoRegClassifier(ClassifierMixin, BaseEstimator):
         self._check_settings(cover)
         X = None if X is None and cover is not None else self._features(X, reset=True)
         n_rows = X.shape[0] if cover is None else cover.n_rows
-        if X is not None and X.shape[0] != n_rows:
-            raise ValueError(f"Lengths differ: X has {X.shape[0]} rows, the cover {n_rows}.")
+        check_length("X", (n_rows,) if X is None else X.shape[:1], n_rows)
         classes, evidence = encode_labels(
             y, n_rows, classes=self.classes, unlabelled=self.unlabelled
         )
@@ -168,19 +164,18 @@ class InfoRegClassifier(ClassifierMixin, BaseEstimator):
     def estimate_accuracy(self) -> AccuracyEstimate:
         """The accuracy to expect on unlabelled rows, from five folds of hidden labels."""
         check_is_fitted(self)
-        return estimate_accuracy(self._fitted.held_out, self._fitted.calibration)
+        return diagnostics.estimate_accuracy(self._fitted.held_out, self._fitted.calibration)
 
     def suspect_labels(self) -> SuspectLabels:
         """The labelled rows, most suspect first, each with the class that the others suggest."""
         check_is_fitted(self)
-        suspects = rank_suspects(self._fitted.cross_examined, self._fitted.calibration)
+        suspects = diagnostics.rank_suspects(self._fitted.cross_examined, self._fitted.calibration)
         return suspects._replace(suggested=self.classes_[suspects.suggested])
 
     def rows_to_label(self, n_rows: int = 10) -> np.ndarray:
         """Up to `n_rows` unlabelled rows worth a label: islands first, then spread over doubt."""
         check_is_fitted(self)
-        if not isinstance(n_rows, numbers.Integral) or n_rows < 0:
-            raise ValueError(f"n_rows must be a non-negative integer, not {n_rows!r}.")
+        check_count("n_rows", n_rows, least=0)
         fitted = self._fitted
         labelled = np.unique(fitted.labelled_points)
         points = choose_points(fitted.links, fitted.probs, fitted.result.reached, labelled, n_rows)
@@ -195,12 +190,9 @@ class InfoRegClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _check_settings(self, cover: Any) -> None:
-        if not isinstance(self.k, numbers.Integral) or self.k < 1:
-            raise ValueError(f"k must be a positive integer, not {self.k!r}.")
-        if self.metric not in ("euclidean", "cosine"):
-            raise ValueError(f"metric must be 'euclidean' or 'cosine', not {self.metric!r}.")
-        if self.scale not in ("auto", None):
-            raise ValueError(f"scale must be 'auto' or None, not {self.scale!r}.")
+        check_count("k", self.k)
+        check_choice("metric", self.metric, Metric)
+        check_choice("scale", self.scale, Literal["auto", None])
         if not isinstance(cover, Cover | None):
             raise ValueError("cover must be a Cover. Pass an adjacency matrix to graph_cover.")
 

@@ -7,10 +7,12 @@ import numpy as np
 import scipy.sparse
 from sklearn.preprocessing import normalize
 
-from jinforeg.covers.features import Features, squared_distances
 from jinforeg.covers.neighbours import NeighbourSearch
-from jinforeg.estimators.scaling import rescaled
-from jinforeg.solvers.links import LINK_DECAY
+from jinforeg.features.rows import Features, listed_matrix, squared_distances
+from jinforeg.features.scaling import rescaled
+from jinforeg.few_labels.links import LINK_DECAY
+from jinforeg.numerics import normalised
+from jinforeg.types import Metric
 
 # A query counts as half unknown at this many times its neighbours' own extent. Rows drawn from
 # the training distribution stay within about three.
@@ -31,7 +33,7 @@ class QueryIndex:
     """The training features, searched when the first query comes."""
 
     def __init__(
-        self, X: Features, scales: np.ndarray, point: np.ndarray, k: int, metric: str
+        self, X: Features, scales: np.ndarray, point: np.ndarray, k: int, metric: Metric
     ) -> None:
         self.X, self.scales, self.point, self.k, self.metric = X, scales, point, k, metric
 
@@ -46,14 +48,11 @@ class QueryIndex:
         weight = np.where(
             same[:, None], coincide, np.exp(-LINK_DECAY * (squared - nearest) / reach)
         )
-        weight /= weight.sum(axis=1, keepdims=True)
 
         gaps = squared_distances(points, np.repeat(indices[:, 0], k), points, indices.ravel())
         extent = FAR_DISTANCE**2 * np.maximum(gaps.reshape(-1, k).max(axis=1), self._usual_extent)
         trust = 1 / (1 + np.minimum(nearest[:, 0] / extent, 1e3) ** 4)
-        start = np.arange(0, indices.size + 1, k)
-        shape = len(indices), n_points
-        weights = scipy.sparse.csr_array((weight.ravel(), indices.ravel(), start), shape)
+        weights = listed_matrix(indices, normalised(weight), n_points)
         return Placement(weights, same, np.where(same, 1, trust))
 
     def _located(self, X: Features) -> Features:

@@ -8,7 +8,7 @@ import scipy.sparse
 from sklearn.utils.validation import column_or_1d
 
 from jinforeg.checks import refuse_rows
-from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
+from jinforeg.evidence import UNLABELLED, as_evidence, check_rows, require_labels
 
 # The evidence matrix is dense, and this many entries take 4 GB.
 MAX_ENTRIES = 1 << 29
@@ -41,9 +41,7 @@ def encode_labels(
         advice = "" if weights.any(axis=1).all() else _marker_advice(unlabelled)
         raise ValueError(f"y has only one class ({used[0]!r}); two are needed. {advice}".strip())
     evidence = as_evidence(align_columns(weights, names, found)) if used else weights
-    if not has_evidence(evidence).any():
-        raise ValueError("y has no labels: every row is unlabelled, or allows all classes equally.")
-    return found, evidence
+    return found, require_labels(evidence)
 
 
 def read_labels(
@@ -59,10 +57,7 @@ def read_labels(
     if table.ndim == 2 and table.dtype.kind in "biuf":
         weights = as_evidence(table, n_rows=n_rows)
         return _column_names(y, weights.shape[1], classes), weights
-    if table.ndim not in (1, 2):
-        raise ValueError(f"y must be a label vector or an (n, K) matrix, not shape {table.shape}.")
-    if len(table) != n_rows:
-        raise ValueError(f"Lengths differ: y has {len(table)} rows, but the data has {n_rows}.")
+    check_rows(table, n_rows)
     if table.ndim == 1 and table.dtype != object:
         names, weights = _read_vector(table, unlabelled)
     else:

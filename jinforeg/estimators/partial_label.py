@@ -1,19 +1,21 @@
 """A scikit-learn classifier that learns from candidate label sets."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jinforeg.covers.features import check_features
+from jinforeg.candidates.maxent import check_l2, final_beta
+from jinforeg.checks import check_choice
 from jinforeg.estimators.candidate_scores import covering_rate
 from jinforeg.estimators.labels import encode_labels
 from jinforeg.evidence import UNLABELLED, has_evidence
-from jinforeg.solvers.design import training_features
-from jinforeg.solvers.maxent import check_l2, final_beta
-from jinforeg.tuning.stacking import fit_stack
+from jinforeg.features.checking import check_features, training_features
+from jinforeg.mixture.stacking import fit_stack
+from jinforeg.objectives.free_energy import posterior
+from jinforeg.types import Method
 
 
 class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
@@ -59,8 +61,8 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        method: str = "em",
-        model: str = "auto",
+        method: Method = "em",
+        model: Literal["auto", "linear"] = "auto",
         *,
         l2: float | None = None,
         classes: Any = None,
@@ -75,8 +77,7 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to features `X` and the evidence in `y`."""
         beta = final_beta(self.method)
-        if self.model not in ("auto", "linear"):
-            raise ValueError(f"model must be 'auto' or 'linear', not {self.model!r}.")
+        check_choice("model", self.model, Literal["auto", "linear"])
         if self.l2 is not None:
             check_l2(self.l2)
         given, X = X, training_features(X)
@@ -95,7 +96,8 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
         self.classes_ = classes
         self.weights_ = {member.name: member.weight for member in self.mixture_.members}
         self.l2_ = {member.name: member.l2 for member in self.mixture_.members if member.l2}
-        self.label_distributions_ = _disambiguated(self.mixture_.proba(X), evidence, beta)
+        self.label_distributions_ = probs = self.mixture_.proba(X)
+        probs[labelled] = posterior(probs[labelled] ** beta, evidence[labelled])
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -118,11 +120,3 @@ class PartialLabelClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
-
-
-def _disambiguated(p: np.ndarray, evidence: np.ndarray, beta: float) -> np.ndarray:
-    """The E-step, in place in `p`. The floor serves sets that the model rules out."""
-    labelled = has_evidence(evidence)[:, None]
-    np.multiply(evidence, p**beta + np.finfo(np.float32).tiny, out=p, where=labelled)
-    p /= p.sum(axis=1, keepdims=True)
-    return p

@@ -1,22 +1,29 @@
 """Cross-validation for partly labelled data: hide labels, keep rows, score labelled rows only."""
 
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.pipeline import Pipeline
 
+from jinforeg.checks import check_count
 from jinforeg.estimators.labels import encode_labels
 from jinforeg.evidence import has_evidence
-from jinforeg.tuning.diagnostics import label_folds
+from jinforeg.mixture.folds import label_folds
+from jinforeg.types import MatrixLike
 
 
 class LabelledKFold(BaseCrossValidator):
     """Stratified folds over the labelled rows. Unlabelled rows are in every training set.
 
     So is a class's only label. `hidden_label_score` puts the test rows back without their labels.
+
+    Args:
+        n_splits: The number of folds.
+        random_state: Seeds the order in which labels are dealt out.
+        unlabelled: The marker for no label, besides `None`, NaN and `""`.
 
     >>> y = ["a", "a", None, "b", "b"]
     >>> [2 in train for train, test in LabelledKFold(2).split([[0]] * 5, y)]
@@ -32,12 +39,20 @@ class LabelledKFold(BaseCrossValidator):
         return self.n_splits
 
     def split(
-        self, X: Any, y: Any = None, groups: Any = None
+        self, X: MatrixLike, y: MatrixLike | None = None, groups: Any = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Training and test rows for each fold."""
-        if not isinstance(self.n_splits, numbers.Integral) or self.n_splits < 2:
-            raise ValueError(f"n_splits must be an integer of 2 or more, not {self.n_splits!r}.")
-        n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
+        """Training and test rows for each fold.
+
+        Args:
+            X: Features `(n, d)`, dense or SciPy sparse.
+            y: Any labels that the classifiers take, for each row.
+            groups: Ignored.
+
+        Returns:
+            The indices of both, fold by fold.
+        """
+        check_count("n_splits", self.n_splits, least=2)
+        n_rows = np.shape(X)[0]
         evidence = encode_labels(y, n_rows, unlabelled=self.unlabelled)[1]
         rows = np.flatnonzero(has_evidence(evidence))
         rows = np.random.default_rng(self.random_state).permutation(rows)
@@ -52,11 +67,19 @@ class LabelledKFold(BaseCrossValidator):
             yield np.flatnonzero(fold != index), np.flatnonzero(fold == index)
 
 
-def hidden_label_score(estimator: Any, X: Any, y: Any) -> float:
+def hidden_label_score(estimator: BaseEstimator, X: MatrixLike, y: MatrixLike) -> float:
     """The accuracy on the labelled rows of `X`, once they join the fit with their labels hidden.
 
     A `scoring=` function for an `InfoRegClassifier`, or a pipeline that ends in one. scikit-learn
     drops test rows from a fit; this refits with them, so that each fold sees the whole cover.
+
+    Args:
+        estimator: A fitted classifier, or a pipeline or search that ends in one.
+        X: The held-out rows `(n, d)`.
+        y: Any labels that the classifiers take, for each row.
+
+    Returns:
+        The accuracy, from 0 to 1.
 
     >>> from sklearn.model_selection import cross_val_score
     >>> from jinforeg.estimators.inforeg import InfoRegClassifier

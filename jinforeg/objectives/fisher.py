@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jinforeg.objectives.information import floored
+from jinforeg.checks import check_length
+from jinforeg.numerics import floored
 
 
 def fisher_information(
@@ -16,7 +17,13 @@ def fisher_information(
 ) -> jax.Array:
     """The weighted mean over rows of `sum_y p(y|x) |grad_x log p(y|x)|^2` (eq. 6).
 
-    `conditional` maps one row of `X` to `K` probabilities.
+    Args:
+        conditional: Maps one row of `X` to `K` probabilities.
+        X: Rows `(n, ...)` of any shape.
+        weights: The weight of each row `(n,)`. By default all are equal.
+
+    Returns:
+        The mean, a scalar.
 
     >>> logistic = lambda x: jax.nn.softmax(jnp.array([0.0, 2 * x[0]]))
     >>> float(fisher_information(logistic, jnp.zeros((1, 1))))
@@ -24,8 +31,8 @@ def fisher_information(
     """
     X = jnp.asarray(X)
     X = X.astype(jnp.result_type(X, float))
-    if weights is not None and jnp.shape(weights) != X.shape[:1]:
-        raise ValueError(f"Lengths differ: weights has shape {jnp.shape(weights)}, X {X.shape}.")
+    weights = jnp.ones(len(X), X.dtype) if weights is None else jnp.asarray(weights)
+    check_length("weights", weights.shape, len(X))
     output = jax.eval_shape(conditional, X[0])
     if output.ndim != 1:
         raise ValueError(f"conditional must map one row to K probabilities, not {output.shape}.")
@@ -35,4 +42,4 @@ def fisher_information(
         slopes, p = jacobian(lambda x: (conditional(x),) * 2, has_aux=True)(x)
         return ((slopes.reshape(len(p), -1) ** 2).sum(axis=1) / floored(p)).sum()
 
-    return jnp.average(jax.vmap(at)(X), weights=None if weights is None else jnp.asarray(weights))
+    return jnp.average(jax.vmap(at)(X), weights=weights)

@@ -1,15 +1,27 @@
 """The objectives of Jin and Ghahramani (2002) for candidate label sets."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
+
+from jinforeg.numerics import normalised
 
 
 def free_energy(q: ArrayLike, log_p: ArrayLike, prior: ArrayLike) -> jax.Array:
     """`sum_iy q (log q - log prior - log_p)`: eq. 7 of Jin and Ghahramani.
 
-    Rows of `prior` are normalised, and an all-zero row is uniform. `0 log 0` is 0, so the value
-    is infinite only where `q` puts mass on an excluded class.
+    `0 log 0` is 0, so the value is infinite only where `q` puts mass on an excluded class.
+
+    Args:
+        q: A distribution over the true class of each row `(n, K)`.
+        log_p: The model's log probabilities `(n, K)`.
+        prior: Each row's non-negative weights over the classes `(n, K)`. A row of zeros is uniform.
+
+    Returns:
+        The sum over rows and classes, a scalar.
 
     >>> log_p = jnp.log(jnp.array([[0.5, 0.25, 0.25]]))
     >>> round(float(free_energy([[1.0, 0.0, 0.0]], log_p, [[1, 1, 0]])), 4)  # log 4
@@ -24,6 +36,13 @@ def free_energy(q: ArrayLike, log_p: ArrayLike, prior: ArrayLike) -> jax.Array:
 def e_step(log_p: ArrayLike, prior: ArrayLike) -> jax.Array:
     """The `q` that minimises `free_energy`: proportional to `prior * p` (the paper's E-step).
 
+    Args:
+        log_p: The model's log probabilities `(n, K)`.
+        prior: Each row's non-negative weights over the classes `(n, K)`. A row of zeros is uniform.
+
+    Returns:
+        `q`, with rows that sum to one `(n, K)`.
+
     >>> log_p = jnp.log(jnp.array([[0.6, 0.2, 0.2]]))
     >>> [round(q, 2) for q in e_step(log_p, [[1, 1, 0]])[0].tolist()]
     [0.75, 0.25, 0.0]
@@ -36,11 +55,23 @@ def candidate_log_likelihood(log_p: ArrayLike, prior: ArrayLike) -> jax.Array:
 
     For a uniform prior on each set, this is the paper's eq. 1 less `sum_i log |S_i|`.
 
+    Args:
+        log_p: The model's log probabilities `(n, K)`.
+        prior: Each row's non-negative weights over the classes `(n, K)`. A row of zeros is uniform.
+
+    Returns:
+        The sum over rows, a scalar.
+
     >>> log_p = jnp.log(jnp.array([[0.6, 0.2, 0.2]]))
     >>> round(float(jnp.exp(candidate_log_likelihood(log_p, [[1, 1, 0]]))), 4)
     0.4
     """
     return jnp.sum(jax.nn.logsumexp(_log_joint(log_p, prior), axis=-1))
+
+
+def posterior(p: Any, evidence: Any) -> Any:
+    """`e_step` on probabilities. A row without evidence is zero; one ruled out is its prior."""
+    return normalised(evidence * (p + np.finfo(np.float32).tiny ** 0.5))
 
 
 def annealed_e_step(
@@ -66,7 +97,7 @@ def normalised_log(prior: ArrayLike) -> jax.Array:
     prior = jnp.asarray(prior)
     prior = jnp.where((prior == 0).all(axis=-1, keepdims=True), 1.0, prior)
     allowed = prior != 0
-    shares = jnp.where(allowed, prior / prior.sum(axis=-1, keepdims=True), 1)
+    shares = jnp.where(allowed, normalised(prior), 1)
     return jnp.where(allowed, jnp.log(shares), -jnp.inf)
 
 

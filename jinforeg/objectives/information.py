@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jinforeg.covers.cover import Cover
-from jinforeg.covers.sparse import take
+from jinforeg.numerics import floored, take
 
 # Below this |p - q| / (p + q) the closed form of the divergence loses its digits in float32.
 SERIES_LIMIT = 0.1
@@ -16,7 +16,12 @@ SERIES_LIMIT = 0.1
 def region_information(p: ArrayLike, cover: Cover) -> jax.Array:
     """`I_Q = sum_i P(i|Q) KL(p_i || q_Q)` for each region, with `q_Q` the region's mean (eq. 1).
 
-    `p` has one distribution over the classes per row. The result is in nats.
+    Args:
+        p: One distribution over the classes for each row `(n, K)`.
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+
+    Returns:
+        `I_Q` in nats `(regions,)`.
 
     >>> from jinforeg import region_cover
     >>> p = jnp.array([[1.0, 0.0], [0.0, 1.0]])
@@ -29,6 +34,13 @@ def region_information(p: ArrayLike, cover: Cover) -> jax.Array:
 def average_information(p: ArrayLike, cover: Cover) -> jax.Array:
     """`sum_Q (M*_Q / V_Q) I_Q`, the objective of eq. 5.
 
+    Args:
+        p: One distribution over the classes for each row `(n, K)`.
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+
+    Returns:
+        The weighted sum, a scalar.
+
     >>> from jinforeg import region_cover
     >>> round(float(average_information(jnp.eye(2), region_cover([[1, 1]], variance=[2.0]))), 4)
     0.3466
@@ -38,6 +50,13 @@ def average_information(p: ArrayLike, cover: Cover) -> jax.Array:
 
 def max_information(p: ArrayLike, cover: Cover) -> jax.Array:
     """`max_Q (M_Q / V_Q) I_Q`, the objective of eq. 3.
+
+    Args:
+        p: One distribution over the classes for each row `(n, K)`.
+        cover: The regions over `n` rows, such as `knn_cover(X)`.
+
+    Returns:
+        The maximum, a scalar.
 
     >>> from jinforeg import region_cover
     >>> round(float(max_information(jnp.eye(2), region_cover([[1, 1], [0, 1]]))), 4)
@@ -51,22 +70,6 @@ def information_of_points(p: jax.Array, cover: Cover) -> jax.Array:
     p = floored(p)
     q = floored(cover.region_means(p))
     return cover.members.sum_terms(divergence, cover.weight, p, q).sum(axis=1)
-
-
-def smallest_probability(dtype: Any) -> float:
-    """A stand-in for zero whose square and reciprocal square are still normal numbers."""
-    return float(jnp.finfo(dtype).tiny) ** 0.45
-
-
-def floored(p: jax.Array) -> jax.Array:
-    """`p` lifted off zero, with the gradient passed through, so that `0 log 0` is 0."""
-    floor = smallest_probability(p.dtype)
-    return p + jnp.where(p < floor, floor, 0).astype(p.dtype)
-
-
-def ratio(top: Any, bottom: Any) -> jax.Array:
-    """`top / bottom`, and `top` where `bottom` is zero."""
-    return top / (bottom + (bottom == 0))
 
 
 @jax.custom_jvp

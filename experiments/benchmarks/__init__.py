@@ -1,0 +1,1 @@
+"""Accuracy, time and memory beside other libraries."""

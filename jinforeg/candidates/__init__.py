@@ -1,0 +1,1 @@
+"""Jin and Ghahramani's models for candidate label sets."""

@@ -1,0 +1,1 @@
+"""Szummer and Jaakkola's convex problems: their solvers, gradients and continuum limit."""

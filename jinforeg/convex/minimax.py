@@ -1,0 +1,207 @@
+"""The minimax criterion (eq. 3), by a primal-dual Newton method on an augmented Lagrangian.
+
+With `f = (M/V) I`, the minimiser of `max f` is not unique in slack regions. The tie is broken by
+minimising `(1 - eps) max f + eps pi.f`, where `eps` is `TIE_BREAK` and `pi.f` is the average
+criterion scaled to a mean. That is the saddle point
+
+    min over p, max over dual >= 0 with sum(dual) = 1 - eps, of (eps pi + dual) . f(p).
+
+At the saddle point, every region with a positive dual weight has the same `f`, the `level`. One
+iteration is:
+
+1. Model each weight as linear in its constraint's violation, `f - level`. As in an interior-point
+   method, the sensitivity is the weight over the slack: `dual / (|f - level| + level / cap)`.
+   `cap` is the penalty parameter, which bounds the condition of the Newton system.
+2. Eliminate the weights, and take a Newton step in `p` (see `reweighting`), with a backtracking
+   line search on the augmented Lagrangian.
+3. Update the multipliers: `dual += step size * sensitivity * (predicted f - level)`.
+4. Raise `cap` after a full step, and lower it after a shortened one.
+
+It stops once the duality gap is below `tol` and `p` is still.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinforeg.convex import newton
+from jinforeg.convex.constraints import LabelTerms
+from jinforeg.convex.newton import Direction, Optimum, Trial
+from jinforeg.convex.problem import Problem
+from jinforeg.convex.reweighting import DualModel, ReweightedHessian
+from jinforeg.covers.cover import Cover
+from jinforeg.numerics import floored, normalised
+
+# The maximum exceeds its optimum by at most this fraction.
+TIE_BREAK = 3e-4
+# A higher cap saves steps, but takes more products in each and overshoots while weights are wrong.
+FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
+# Once the weights look optimal, a high cap and exact solves expose errors in low-weight regions.
+POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-3
+# A distance from the maximum counts as at least this many rounding errors of f.
+LEAST_DISTANCE = 100.0
+# The error of a predicted change of I, in rounding errors of the change of p.
+SLOPE_ERROR = 3.0
+# The multiplicative update of the weights waits while the relative Newton decrement exceeds this.
+MAX_LAG = 0.1
+# The least part of its `dual` that a region keeps in one step, so that it can come back.
+LEAST_KEPT = 0.2
+# Probabilities below this weigh too little for a Newton step to place them.
+NEGLIGIBLE = 1e-4
+
+
+class _State(NamedTuple):
+    p: jax.Array
+    information: jax.Array
+    dual: jax.Array
+    cap: jax.Array
+    movement: jax.Array  # the largest change of a probability in the last step
+    primal_behind: jax.Array
+    n_optimal: jax.Array  # steps in a row at which the weights were optimal
+    converged: jax.Array
+    n_iter: jax.Array
+
+
+class _Minimax(NamedTuple):
+    """What all steps share."""
+
+    scale: jax.Array  # f over I
+    floor: jax.Array  # TIE_BREAK pi
+    tie_break: Problem
+    patch: jax.Array
+    noise: jax.Array
+    tol: jax.Array
+
+    def weighted(self, dual: jax.Array) -> Problem:
+        coefficient = (self.floor + dual) * self.scale
+        return Problem.weighted(self.tie_break.cover, self.tie_break.labels, coefficient)
+
+    def with_error(self, information: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`f` and its error: rounding `p` moves each `I` by about `eps sqrt(I)`."""
+        eps = jnp.finfo(information.dtype).eps
+        return self.scale * information, self.scale * 4 * eps * (jnp.sqrt(information) + eps)
+
+    def model(self, state: _State) -> DualModel:
+        """Step 1: how the weights answer a change of `f`."""
+        f, error = self.with_error(state.information)
+        level = (state.dual * f).sum() / (1 - TIE_BREAK)
+        violation, height = f - level, jnp.maximum(f, level)
+        # The start may be constant, and then its f says nothing.
+        ready = (level > 0) & (state.n_iter > 0)
+        # On long chains I is so small that its slope is mostly rounding. There f varies as the
+        # weight to the power -2, so the weight takes the update `dual *= sqrt(f / level)` instead.
+        slope_noise = (
+            jnp.minimum(SLOPE_ERROR * jnp.finfo(f.dtype).eps * self.scale / height, 1e3) ** 2
+        )
+        growth = floored(f / level) ** (slope_noise / (1 + slope_noise) / 2)
+        dual = (1 - TIE_BREAK) * normalised(
+            state.dual * jnp.where(ready & ~state.primal_behind, growth, 1)
+        )
+
+        distance = (
+            jnp.abs(violation) + height * (1 / state.cap + slope_noise) + LEAST_DISTANCE * error
+        )
+        sensitivity = jnp.where(ready, (dual + self.floor * (violation > 0)) / distance, 0)
+        # A high cap would magnify rounding until it hid the low-weight regions from the solve.
+        ignored = jnp.minimum(error / 2, self.tol * level / 10)
+        return DualModel(
+            self.scale, dual, violation - jnp.clip(violation, -ignored, ignored), sensitivity
+        )
+
+    def step(self, state: _State) -> tuple[Direction, Trial, jax.Array]:
+        """Steps 2 and 3: the Newton direction, the point that it reaches, and the new weights."""
+        model = self.model(state)
+        problem = self.weighted(model.dual)
+        value = (problem.coefficient * state.information).sum() + problem.loss(state.p)
+        hessian = ReweightedHessian(problem, state.p, value, self.patch, model, self.tie_break)
+        accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.CG_TOLERANCE)
+        direction = newton.newton_direction(hessian, accuracy)
+
+        def merit(size: jax.Array, p: jax.Array, value: jax.Array, information: jax.Array) -> Trial:
+            rise = self.scale * (information - state.information)
+            return Trial(size, p, value + model.penalty(rise), information)
+
+        def evaluate(size: jax.Array, logits: jax.Array) -> Trial:
+            p = problem.feasible_point(logits, hessian.metric)
+            return merit(size, p, *problem.value(p))
+
+        start = merit(jnp.ones_like(value), state.p, value, state.information)
+        trial = newton.line_search(start, direction, self.noise, evaluate)
+        rise = hessian.rises(state.p * direction.change)[1]
+        dual = model.dual + trial.size * model.weight_change(model.violation + rise)
+        return (
+            direction,
+            trial,
+            (1 - TIE_BREAK) * normalised(jnp.maximum(dual, LEAST_KEPT * model.dual)),
+        )
+
+    def is_optimal(self, direction: Direction, trial: Trial, dual: jax.Array) -> jax.Array:
+        """Whether the duality gap meets `tol`, and complementary slackness holds."""
+        f, error = self.with_error(trial.information)
+        top, margin = (f - error).max(), jnp.sqrt(self.tol)
+        excess = jnp.maximum((1 - TIE_BREAK) * top - (dual * f).sum(), 0)
+        closed = excess + direction.decrement <= self.tol * trial.value + self.noise
+        # The objective hardly sees slack regions, yet p is wrong there until they weigh least.
+        overweight = (f + error < (1 - margin) * top) & (dual > margin * self.floor)
+        return direction.solved & closed & ~overweight.any()
+
+    def advance(self, state: _State) -> _State:
+        direction, trial, dual = self.step(state)
+        problem = self.weighted(dual)
+        p = _restore_small_entries(problem, trial.p)
+        trial = trial._replace(p=p, information=problem.value(p)[1])
+        return self.schedule(state, direction, trial, dual)
+
+    def schedule(self, old: _State, step: Direction, trial: Trial, dual: jax.Array) -> _State:
+        """Step 4, and the stopping rule."""
+        optimal = self.is_optimal(step, trial, dual)
+        streak = jnp.where(optimal, old.n_optimal + 1, 0)
+        growth = jnp.where(
+            trial.size < 1, trial.size, jnp.where(optimal, POLISH_GROWTH, CAP_GROWTH)
+        )
+        cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
+        still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
+        done = ((streak > 1) & still) | (streak >= newton.PATIENCE)
+        behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
+        return _State(
+            trial.p, trial.information, dual, cap, step.movement, behind, streak, done, n_iter
+        )
+
+
+def minimise_maximum(
+    cover: Cover, labels: LabelTerms, coefficient: jax.Array, tol: jax.Array, max_iter: jax.Array
+) -> Optimum:
+    """Minimise `max(coefficient * I)`, plus the likelihood term if there is one."""
+    share = jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0)
+    prior = normalised(share)
+    floor = TIE_BREAK * prior
+    tie_break = Problem.weighted(cover, labels, floor * coefficient)
+    noise = newton.rounding_noise(tie_break) / TIE_BREAK
+    minimax = _Minimax(
+        coefficient, floor, tie_break, newton.patches_of(tie_break).patch, noise, tol
+    )
+
+    def unfinished(state: _State) -> jax.Array:
+        return ~state.converged & (state.n_iter < max_iter) & jnp.isfinite(state.information).all()
+
+    p = tie_break.feasible_point(jnp.log(floored(labels.start)), jnp.ones_like(tie_break.degree))
+    zero, one, no = jnp.int32(0), jnp.ones((), p.dtype), jnp.array(False)
+    first = _State(
+        p, tie_break.value(p)[1], prior - floor, FIRST_CAP * one, one, no, zero, no, zero
+    )
+    last = lax.while_loop(unfinished, minimax.advance, first)
+
+    # For any weights, the least weighted mean of f is a lower bound on the least maximum.
+    problem, top = minimax.weighted(last.dual), (coefficient * last.information).max()
+    mean, loss = (problem.coefficient * last.information).sum(), problem.loss(last.p)
+    gap = jnp.maximum(top - mean, 0) + problem.gap(last.p, mean + loss, problem.gradient(last.p))
+    return Optimum(last.p, top + loss, gap, last.converged, last.n_iter)
+
+
+def _restore_small_entries(problem: Problem, p: jax.Array) -> jax.Array:
+    """`p`, relaxed where it is tiny or far too low. Relaxing all of it would unbalance `f`."""
+    relaxed = problem.relax(p, jnp.ones((), p.dtype))
+    restored = jnp.where((p < NEGLIGIBLE) | (p < relaxed / 2), relaxed, p)
+    return problem.feasible_point(jnp.log(restored), problem.metric(p))

@@ -1,0 +1,129 @@
+"""Minimise `sum_Q c_Q I_Q` under label terms: the value, the gradient and the certificate."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jinforeg.convex.constraints import LabelTerms
+from jinforeg.convex.jaxopt_tools import bisect
+from jinforeg.covers.cover import Cover
+from jinforeg.numerics import floored, normalised, ratio
+from jinforeg.objectives.information import information_of_points, log_ratio
+from jinforeg.types import pytree
+
+# The budget's multiplier is sought as a sinh, which reaches 2e8 here and is fine near zero.
+TILT_LIMIT = 20.0
+
+
+@pytree
+class Problem:
+    """A weighted sum of region information, plus the likelihood term if there is one."""
+
+    cover: Cover
+    labels: LabelTerms
+    coefficient: jax.Array  # c
+    degree: jax.Array  # d = W'c, as a column
+
+    @classmethod
+    def weighted(cls, cover: Cover, labels: LabelTerms, coefficient: jax.Array) -> Self:
+        return cls(cover, labels, coefficient, cover.point_sums(coefficient)[:, None])
+
+    def loss(self, p: jax.Array) -> jax.Array:
+        likelihood = self.labels.likelihood
+        return jnp.zeros((), p.dtype) if likelihood is None else likelihood.value(p)
+
+    def value(self, p: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The objective, and `I_Q` for each region."""
+        information = information_of_points(p, self.cover)
+        return (self.coefficient * information).sum() + self.loss(p), information
+
+    def gradient(self, p: jax.Array) -> jax.Array:
+        return self.information_gradient(p) + self._loss_gradient(p)
+
+    def information_gradient(self, p: jax.Array) -> jax.Array:
+        """`sum_Q c_Q P(i|Q) log(p_i / q_Q)` (eq. 4)."""
+        cover, c = self.cover, self.coefficient[:, None]
+        q = cover.region_means(p)
+        q = jnp.where(q > 0, q, 1)
+        # On long chains, rounding q would drown the gradient, so its error is carried along.
+        error = cover.members.sum_terms(jnp.subtract, cover.weight, p, q) / q
+        regions = jnp.stack([q, error, jnp.broadcast_to(c, q.shape)], axis=1)
+        return cover.holders.sum_terms(
+            lambda region, p: region[:, 2] * (log_ratio(p, region[:, 0]) - region[:, 1]),
+            cover.holder_weight,
+            regions,
+            p,
+        )
+
+    def metric(self, p: jax.Array) -> jax.Array:
+        """Each point's own curvature for relative changes of `p`, as a positive column."""
+        metric = self.degree
+        if self.labels.likelihood is not None:
+            metric += self.labels.likelihood.stiffness(p)[:, None]
+        return jnp.where(metric > 0, metric, 1)
+
+    def relax(self, p: jax.Array, size: jax.Array) -> jax.Array:
+        """Move each point to its best place given the region means; `size` 1 goes all the way."""
+        log_q = jnp.log(floored(self.cover.region_means(p)))
+        log_p = jnp.log(p)
+        pull = self.cover.point_sums(self.coefficient[:, None] * log_q)
+        gradient = self.degree * log_p - pull + self._loss_gradient(p)
+        metric = self.metric(p)
+        return self.feasible_point(log_p - size * self.centred(p, gradient) / metric, metric)
+
+    def feasible_point(self, logits: jax.Array, metric: jax.Array) -> jax.Array:
+        """The feasible point nearest to `exp(logits)` in the divergence weighted by `metric`."""
+        budget = self.labels.budget
+        if budget is None:
+            return self.from_logits(logits)
+        tilt = jnp.where(self.labels.free, budget.cost / metric, 0)
+        tilt *= ratio(budget.cost.sum(), (budget.cost * tilt).sum())
+
+        def tilted(x: jax.Array) -> jax.Array:
+            return self.from_logits(logits - jnp.sinh(x) * tilt)
+
+        def overspent(x: jax.Array) -> jax.Array:
+            excess = ratio((budget.cost * tilted(x)).sum() - budget.limit, budget.limit)
+            return jnp.where(tilt.any(), excess, 0)
+
+        return tilted(bisect(overspent, TILT_LIMIT, logits.dtype))
+
+    def from_logits(self, logits: jax.Array) -> jax.Array:
+        """The free entries in proportion to `exp(logits)`, and the others as they must be."""
+        free, start = self.labels.free, self.labels.start
+        logits = jnp.where(free, logits, jnp.finfo(logits.dtype).min / 2)
+        return floored(jnp.where(free, self.free_mass * jax.nn.softmax(logits, axis=1), start))
+
+    @property
+    def free_mass(self) -> jax.Array:
+        return jnp.where(self.labels.free, self.labels.start, 0).sum(axis=1, keepdims=True)
+
+    def centred(self, p: jax.Array, values: jax.Array) -> jax.Array:
+        """`values` less their mean under `p`, on the free entries; zero on the others."""
+        mean = (normalised(jnp.where(self.labels.free, p, 0)) * values).sum(axis=1, keepdims=True)
+        return jnp.where(self.labels.free, values - mean, 0)
+
+    def gap(self, p: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
+        """A bound on `value` minus the optimum: a convex function lies above its tangent."""
+        free = self.labels.free
+        size = (jnp.abs(gradient) * p).sum(where=free) + value
+        slack = jnp.zeros_like(value)
+        if (budget := self.labels.budget) is not None:
+            cost = self.centred(p, budget.cost)
+            along = p * cost / self.metric(p)
+            multiplier = jnp.maximum(-ratio((along * gradient).sum(), (along * cost).sum()), 0)
+            gradient += multiplier * budget.cost
+            slack = multiplier * jnp.abs(budget.limit - (budget.cost * p).sum())
+        gap = tangent_gap(p, gradient, free) + slack
+        # Leave room for the rounding of these sums. No objective here is negative.
+        return jnp.minimum(gap + 16 * jnp.finfo(p.dtype).eps * size, value)
+
+    def _loss_gradient(self, p: jax.Array) -> jax.Array | float:
+        return 0.0 if self.labels.likelihood is None else self.labels.likelihood.gradient(p)
+
+
+def tangent_gap(p: jax.Array, gradient: jax.Array, free: jax.Array) -> jax.Array:
+    """The Frank-Wolfe gap: how far the tangent at `p` falls as each row's `free` entries move."""
+    lowest = gradient.min(axis=1, keepdims=True, where=free, initial=jnp.inf)
+    return (p * (gradient - lowest)).sum(where=free)

@@ -1,0 +1,93 @@
+"""The minimax Newton system, with the dual weights eliminated (a Schur complement).
+
+Let `J` be the Jacobian of `f = scale * I` in `p`, and `S` the weights' sensitivities to `f`,
+centred so that the weights keep their sum. A step `dp` changes the weights by
+`S (violation + J dp)`. Putting that into the stationarity condition in `p` gives
+
+    (H + J' S J) dp = -(gradient + J' S violation),
+
+where `H` and `gradient` are those of the weighted sum at the present weights.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jinforeg.convex.coarse import join_patches
+from jinforeg.convex.hessian import Hessian
+from jinforeg.convex.problem import Problem
+from jinforeg.numerics import ratio
+
+
+class DualModel(NamedTuple):
+    """How each region's weight follows `f = scale * I`, at first order and keeping their sum."""
+
+    scale: jax.Array
+    dual: jax.Array  # the weight above that of the tie-break
+    violation: jax.Array  # f, less the level of the regions at the maximum
+    sensitivity: jax.Array
+
+    def weight_change(self, rise: jax.Array) -> jax.Array:
+        """The change of the weights for a `rise` of `f`."""
+        return self.sensitivity * self._centred(rise)
+
+    def penalty(self, rise: jax.Array) -> jax.Array:
+        """The augmented Lagrangian's quadratic term, whose gradient in `f` is a `weight_change`."""
+        return (self.sensitivity * self._centred(self.violation + rise) ** 2).sum() / 2
+
+    def _centred(self, values: jax.Array) -> jax.Array:
+        return values - ratio((self.sensitivity * values).sum(), self.sensitivity.sum())
+
+
+class ReweightedHessian(Hessian):
+    """The curvature of a weighted problem plus the penalty of a `DualModel`.
+
+    `I_Q` has the slope `P(i|Q) (log p_i - log q_Q)`, so the penalty costs one more column in each
+    of the two products that the plain curvature takes. Two classes share one column.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        p: jax.Array,
+        value: jax.Array,
+        patch: jax.Array,
+        model: DualModel,
+        tie_break: Problem,
+    ) -> None:
+        shifted = model.scale * (model.dual + model.weight_change(model.violation))
+        at_new_weights = Problem.weighted(problem.cover, problem.labels, shifted)
+        patches = join_patches(problem.cover, problem.coefficient, patch)
+        super().__init__(problem, p, value, at_new_weights.gradient(p), patches)
+        # Where the weighted terms are flat the tie-break decides, but rounding would absorb it in
+        # their sums. So it is added once they have cancelled.
+        self.gradient += self.as_residual(tie_break.information_gradient(p))
+        # At low-weight points the labels' gradient dwarfs the curvature. Damping keeps p positive.
+        self.damping += jnp.maximum(self.gradient - problem.degree, 0)
+        self.model, self.log_p, self.log_q = model, jnp.log(p), jnp.log(self.q)
+        # Chains of pairs gain little from sharing a column, and long ones need every digit.
+        self.paired = p.shape[1] == 2 and len(problem.cover.weight) > 2
+
+    def rises(self, absolute: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The changes of `q` and of `f`, for an absolute change of `p`."""
+        own = (absolute * self.log_p).sum(axis=1, keepdims=True)
+        if self.paired:  # The rarer class knows its change more exactly.
+            absolute = jnp.where(self.p[:, :1] < 0.5, absolute[:, :1], -absolute[:, 1:])
+        both = self.problem.cover.region_means(jnp.hstack([absolute, own]))
+        means = jnp.hstack([both[:, :1], -both[:, :1]]) if self.paired else both[:, :-1]
+        return means, self.model.scale * (both[:, -1] - (means * self.log_q).sum(axis=1))
+
+    def times(self, change: jax.Array) -> jax.Array:
+        # A shared column leaves a constant in each row, large enough to spoil inner products.
+        return self.problem.centred(self.p, super().times(change))
+
+    def through_regions(self, absolute: jax.Array) -> jax.Array:
+        means, rise = self.rises(absolute)
+        weight_change = (self.model.scale * self.model.weight_change(rise))[:, None]
+        terms = self.region_curvature * means + weight_change * self.log_q
+        if self.paired:  # Only differences between the classes count.
+            terms = terms[:, :1] - terms[:, 1:]
+        both = self.problem.cover.point_sums(jnp.hstack([terms, weight_change]))
+        sums = jnp.pad(both[:, :1], ((0, 0), (0, 1))) if self.paired else both[:, :-1]
+        return self.log_p * both[:, -1:] - sums

@@ -1,0 +1,1 @@
+"""Checking, encoding and scaling columns."""

@@ -1,0 +1,49 @@
+"""Check the features and masses that a caller gives."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from sklearn.utils import check_array
+
+from jinforeg.checks import check_length, is_traced, refuse_rows
+from jinforeg.features.maps import WIDE_COLUMNS
+from jinforeg.features.rows import Features
+
+# Narrow sparse data is made dense up to this many entries (1 GB), which lets it be whitened.
+DENSE_ENTRIES = 1 << 27
+
+
+def check_features(X: Any) -> Features:
+    """`X` as a finite float64 array, or as a CSR array if it is sparse."""
+    if is_traced(X):
+        raise ValueError("Build covers outside jit and grad; cover.with_features takes traced X.")
+    X = check_array(X, accept_sparse="csr", dtype=np.float64, ensure_all_finite=False, order="C")
+    if scipy.sparse.issparse(X):
+        X = scipy.sparse.csr_array(X, copy=True)
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    if not np.isfinite(X.data if scipy.sparse.issparse(X) else X).all():
+        with np.errstate(invalid="ignore"):
+            bad = np.isnan((X * 0.0).sum(axis=1))
+        refuse_rows(bad, "X contains NaN or infinity", "Impute or drop those rows.")
+    return X
+
+
+def check_mass(mass: Any, n_rows: int) -> np.ndarray:
+    """Masses of the rows, summing to one; uniform by default."""
+    mass = np.ones(n_rows) if mass is None else np.asarray(mass, float)
+    check_length("mass", mass.shape, n_rows)
+    refuse_rows(~(np.isfinite(mass) & (mass >= 0)), "The mass is negative, NaN or infinite")
+    if not mass.any():
+        raise ValueError("The mass is zero everywhere.")
+    return mass / mass.sum()
+
+
+def training_features(X: Any) -> Features:
+    """Checked features: dense unless wide or huge, and in float32 if they came so."""
+    checked = check_features(X)
+    n_rows, n_columns = checked.shape
+    if scipy.sparse.issparse(checked) and n_columns <= min(WIDE_COLUMNS, DENSE_ENTRIES / n_rows):
+        return checked.toarray()
+    return X if type(X) is np.ndarray and X.dtype == np.float32 else checked

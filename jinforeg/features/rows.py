@@ -1,0 +1,80 @@
+"""Blocks, samples and distances of the rows of dense or sparse features, on the host."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+# A float64 array or a CSR array.
+Features = Any
+# Entries in one block of host work: large enough for NumPy, small enough for the cache.
+BLOCK_ENTRIES = 1 << 17
+# Kernel views are wider than their input, so blocks count at least this many entries a row.
+LEAST_ROW_ENTRIES = 64
+# Rows enough to estimate a scale, and a centre.
+SAMPLE_ROWS, MIDDLE_ROWS = 2048, 64
+
+
+def blocks(n_rows: int, row_entries: float) -> list[slice]:
+    """Slices of rows that hold about `BLOCK_ENTRIES` entries each."""
+    step = max(int(BLOCK_ENTRIES / max(row_entries, 1)), 1)
+    return [slice(start, start + step) for start in range(0, n_rows, step)]
+
+
+def row_entries(X: Features) -> float:
+    """The mean number of stored entries in a row, or a size that keeps sparse blocks large."""
+    return X.nnz / X.shape[0] / 16 if scipy.sparse.issparse(X) else X.shape[1]
+
+
+def sample_rows(X: Features, size: int = SAMPLE_ROWS) -> Features:
+    """Evenly spaced rows."""
+    return X[:: max(X.shape[0] // size, 1)]
+
+
+def middle(X: np.ndarray) -> np.ndarray:
+    """A centre of the rows that no outlier moves."""
+    return np.median(sample_rows(X, MIDDLE_ROWS), axis=0)
+
+
+def squared_norms(X: Features) -> np.ndarray:
+    """The squared length of each row."""
+    return X.multiply(X).sum(axis=1) if scipy.sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+
+
+def squared_scale(X: Features) -> float:
+    """The typical squared distance of distinct rows from their middle."""
+    sample = sample_rows(X)
+    spread = squared_norms(sample if scipy.sparse.issparse(X) else sample - middle(X))
+    return float(np.median(spread[spread > 0])) if spread.any() else 1.0
+
+
+def squared_distances(A: Features, i: np.ndarray, B: Features, j: np.ndarray) -> np.ndarray:
+    """`|A[i] - B[j]|^2` for each pair, from differences, which keeps small distances exact."""
+    result = np.empty(len(i))
+    for pairs in blocks(len(i), row_entries(B)):
+        if scipy.sparse.issparse(B):
+            gaps = A[i[pairs]] - B[j[pairs]]
+        else:
+            gaps = B.take(j[pairs], axis=0)
+            gaps -= A.take(i[pairs], axis=0)
+        result[pairs] = squared_norms(gaps)
+    return result
+
+
+def row_blocks(X: Features) -> list[slice]:
+    """Slices of rows whose views fit in a few megabytes."""
+    return blocks(X.shape[0], max(row_entries(X) / 4, LEAST_ROW_ENTRIES))
+
+
+def inverse_permutation(order: np.ndarray) -> np.ndarray:
+    """The place of each item in `order`."""
+    place = np.empty(len(order), np.int32)
+    place[order] = np.arange(len(order))
+    return place
+
+
+def listed_matrix(columns: np.ndarray, values: np.ndarray, n_columns: int) -> Features:
+    """The sparse matrix whose row `i` has `values[i]` in the equally many `columns[i]`."""
+    start = np.arange(0, columns.size + 1, columns.shape[1], dtype=np.int32)
+    shape = len(columns), n_columns
+    return scipy.sparse.csr_array((values.ravel(), columns.ravel(), start), shape)

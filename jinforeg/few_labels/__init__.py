@@ -1,0 +1,1 @@
+"""Classifying a cover from few labels: link, propagate, estimate the shares, sharpen."""

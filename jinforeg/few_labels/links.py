@@ -1,0 +1,123 @@
+"""A cover read as weighted pairs of points: what the few-label steps move evidence along."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinforeg.covers.cover import Cover
+from jinforeg.covers.sparse import PackedRows
+from jinforeg.numerics import namespace, ratio, take
+from jinforeg.types import pytree
+
+# A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links follow
+# thin manifolds better, but cut small groups loose; 4 to 6 score alike.
+LINK_DECAY = 5.0
+# No link counts as longer than this, so that an outlier stays connected in float32.
+LONGEST_LINK = 2.0
+# A neighbour that does not list the point back is far more often of another class.
+ONE_WAY_WEIGHT = 0.25
+# Distances this close to a region's edge are inside it, whatever the rounding.
+EDGE_TOLERANCE = 1e-4
+# Scores beyond this are spikes at weakly linked labels, which say little about the rest.
+MAX_SCORE = 3.0
+# Steps that smooth what is left of those spikes, before the leak is measured.
+LEAK_STEPS = 3
+
+
+@pytree
+class Links:
+    """A symmetric matrix `A` over the points of a cover, with a mean row sum of one.
+
+    Where each point has a region around it, `A` joins the centre to each other member. That is
+    one hop, where `W'W` takes two and blurs close classes. Other covers use `W'W`.
+    """
+
+    members: PackedRows
+    holders: PackedRows
+    weight: jax.Array  # per slot of `members`
+    holder_weight: jax.Array  # the same per slot of `holders`
+    region_weight: jax.Array  # P(i|Q) per slot of `members`
+    degree: jax.Array  # row sums of A; 1 where a point has no link
+    own_degree: jax.Array  # the same for the links of the point's own region
+    mass: jax.Array
+    component: jax.Array
+    centred: bool = dataclasses.field(metadata={"static": True})
+
+    def sums(self, u: jax.Array) -> jax.Array:
+        """`A u`."""
+        gathered = self.members.product(self.weight, u)
+        if self.centred:
+            return gathered + self.holders.product(self.holder_weight, u)
+        return self.holders.product(self.holder_weight, gathered)
+
+    def means(self, u: jax.Array) -> jax.Array:
+        """The mean of `u` over each point's own links.
+
+        Leaving out those that only list the point saves most of the time and costs no accuracy.
+        """
+        if not self.centred:
+            return self.sums(u) / self.degree[:, None]
+        return self.members.product(self.weight, u) / self.own_degree[:, None]
+
+    def region_means(self, u: jax.Array) -> jax.Array:
+        """The mean of `u` over each point's own region, as the cover weighs its members."""
+        return self.members.product(self.region_weight, u) if self.centred else self.means(u)
+
+    def leak(self, scores: jax.Array) -> jax.Array:
+        """The part of the class signal in `scores` that one step along the links loses.
+
+        It is below 0.01 where classes lie on thin sheets, and ten times that in a shapeless cloud.
+        """
+        degree = self.degree[:, None]
+        weight = degree * (self.mass > 0)[:, None]
+        start = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
+        start -= (weight * start).sum(axis=0, keepdims=True) / weight.sum()
+        u, moved = lax.fori_loop(
+            0, LEAK_STEPS + 1, lambda _, us: (us[1], self.sums(us[1]) / degree), (start, start)
+        )
+        return jnp.clip(ratio((weight * u * (u - moved)).sum(), (weight * u**2).sum()), 0, 1)
+
+
+def link_points(cover: Cover) -> Links:
+    """The links of a cover, weighted by length in a neighbour cover and by degree in a graph."""
+    members, holders, xp = cover.members, cover.holders, namespace(cover.weight)
+    if cover.centred:
+        centre = members.per_line(xp.arange(members.n_rows, dtype=members.index.dtype))
+        massive = members.per_line(cover.mass > 0)
+        linked = (cover.weight > 0) & (members.index != centre[None, :]) & massive[None, :]
+        by_length = cover.geometry is not None and cover.geometry.k is not None
+        weight = linked * (_length_weights if by_length else _hub_weights)(cover, linked)
+    else:
+        weight = cover.weight * members.per_line(xp.sqrt(cover.region_mass))[None, :]
+
+    holder_weight = cover.transposed(weight)
+    if cover.centred:
+        own_degree = members.row_sums(weight.sum(axis=0))
+        degree = own_degree + holders.row_sums(holder_weight.sum(axis=0))
+    else:
+        roots = take(xp.sqrt(cover.region_mass), holders.index)
+        own_degree = degree = holders.row_sums((holder_weight * roots).sum(axis=0))
+    density = ratio((degree > 0).sum(dtype=degree.dtype), degree.sum())
+    scale = density if cover.centred else xp.sqrt(density)
+    degree, own_degree = (xp.where(d > 0, d * density, 1) for d in (degree, own_degree))
+    weights = weight * scale, holder_weight * scale, cover.weight, degree, own_degree
+    return Links(members, holders, *weights, cover.mass, cover.component, cover.centred)
+
+
+def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
+    """`exp(-5 d^2 / (r_i r_j))` between points whose regions have radii `r_i` and `r_j`."""
+    members, squared, xp = cover.members, cover.geometry.squared_distance, namespace(linked)
+    reach = xp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
+    own, other = members.per_line(reach)[None, :], take(reach, members.index)
+    weight = xp.exp(-LINK_DECAY * xp.minimum(ratio(ratio(squared, own), other), LONGEST_LINK))
+    return xp.where(squared <= other**2 * (1 + EDGE_TOLERANCE), weight, ONE_WAY_WEIGHT * weight)
+
+
+def _hub_weights(cover: Cover, linked: jax.Array) -> jax.Array:
+    """Memberships over the root of both ends' degrees, so that hubs do not join all classes."""
+    members = cover.members
+    scale = ratio(1, members.row_sums((linked * cover.membership).sum(axis=0)) ** 0.5)
+    return cover.membership * members.per_line(scale)[None, :] * take(scale, members.index)

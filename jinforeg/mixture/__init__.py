@@ -1,0 +1,1 @@
+"""Held-out folds, and what they decide: weights over members, calibration, diagnostics."""

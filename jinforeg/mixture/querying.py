@@ -1,0 +1,65 @@
+"""Which points to label next."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jinforeg.few_labels.links import Links
+from jinforeg.progress import progress_bar
+from jinforeg.types import Array
+
+# A label speaks for the points within a walk this long.
+INFLUENCE_STEPS = 30
+# Doubt is averaged over a short walk, so that a typical point beats a lone odd one.
+SMOOTHING_STEPS = 4
+# Even a confident area is worth a label if it is far from all of them.
+BASE_DOUBT = 0.05
+
+
+def choose_points(
+    links: Links, probs: np.ndarray, reached: Array, labelled: np.ndarray, count: int
+) -> np.ndarray:
+    """Up to `count` unlabelled points: one on each island, largest first, then doubtful ones.
+
+    A point's worth is the doubt around it, discounted by how much of a random walk from the
+    labels already ends there. Each choice counts as a label for the next, which keeps them apart.
+    """
+    mass, component, degree = jax.device_get((links.mass, links.component, links.degree))
+    available = mass > 0
+    available[labelled] = False
+    count = min(count, available.sum())
+    island_mass = np.bincount(component, mass * ~reached)
+    islands = np.argsort(-island_mass, kind="stable")[: np.count_nonzero(island_mass)]
+    doubt = (BASE_DOUBT + 1 - probs.max(axis=1)) * mass / mass.max()
+    # The walk's height if all labels, old and new, were spread evenly.
+    even = (len(labelled) + count) / degree[mass > 0].sum()
+
+    def smoothed(values: np.ndarray, steps: int) -> np.ndarray:
+        return np.asarray(_smoothed(links, values.astype(mass.dtype), steps))
+
+    def influence(points: np.ndarray | int) -> np.ndarray:
+        start = np.zeros(len(mass))
+        start[points] = 1 / even
+        return smoothed(start / degree, INFLUENCE_STEPS)
+
+    covered, chosen = influence(labelled), np.empty(count, int)
+    with progress_bar(count, "rows to label") as bar:
+        for turn in range(count):
+            worth = degree * smoothed(doubt / (1 + covered) ** 2, SMOOTHING_STEPS)
+            wanted = available & (component == islands[turn]) if turn < len(islands) else available
+            chosen[turn] = point = int(np.where(wanted, worth, -1).argmax())
+            available[point] = False
+            covered = covered + influence(point)
+            bar.update()
+    return chosen
+
+
+@jax.jit
+def _smoothed(links: Links, values: jax.Array, steps: int) -> jax.Array:
+    """Means over a lazy random walk, which does not swing on a tree or a chain."""
+
+    def step(_: jax.Array, u: jax.Array) -> jax.Array:
+        return 0.2 * u + 0.8 * links.sums(u) / links.degree[:, None]
+
+    return jnp.squeeze(lax.fori_loop(0, steps, step, values[:, None]), axis=1)

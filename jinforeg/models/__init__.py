@@ -1,1 +1,0 @@
-"""Conditional models of the label given the features."""

@@ -1,0 +1,1 @@
+"""Grids of convex solves, on one device or many."""

@@ -1,1 +1,0 @@
-"""Sweeps, held-out selection and calibration."""
