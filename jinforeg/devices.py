@@ -3,10 +3,16 @@
 Sizes are rounded up, so that inputs of similar size share one compiled program.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax.sharding import Mesh
+
+from jinforeg.numerics import namespace
 
 # A GPU loads this many columns at once, and gathers whole loads nearly twice as fast.
 COLUMN_STEP = 4
@@ -18,16 +24,14 @@ ALIASING_STEP = 512
 
 def on_cpu(mesh: Mesh | None = None) -> bool:
     """Whether the devices of `mesh`, or else JAX's default device, are CPUs."""
-    with jax.ensure_compile_time_eval():
-        device = jax.device_put(0).device if mesh is None else mesh.devices.flat[0]
-    return device.platform == "cpu"
+    return (_default_device() if mesh is None else mesh.devices.flat[0]).platform == "cpu"
 
 
-def with_spare_classes(table: jax.Array) -> jax.Array:
+def with_spare_classes(table: Any) -> Any:
     """`table`, on an accelerator with columns of zeros for classes that nothing names."""
     n_classes = table.shape[-1]
     spare = 0 if on_cpu() or n_classes < COLUMN_STEP else -n_classes % COLUMN_STEP
-    return jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, spare)])
+    return namespace(table).pad(table, [(0, 0)] * (table.ndim - 1) + [(0, spare)])
 
 
 def padded_size(size: int, steps_per_doubling: int = 8) -> int:
@@ -43,3 +47,33 @@ def pad_rows(array: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
     padded = np.full((size, *array.shape[1:]), fill, array.dtype)
     padded[: len(array)] = array
     return padded
+
+
+def on_default_device(function: Callable, *static: str) -> Callable:
+    """`function` as the estimators run it: in NumPy on a CPU, and elsewhere as one program.
+
+    The `static` arguments go by keyword. Sparse features stay on the host.
+    """
+
+    @functools.cache
+    def compiled(platform: str) -> Callable:
+        # A GPU adds scattered terms in any order unless told not to, and equal fits should be equal.
+        options = {"xla_gpu_deterministic_ops": True} if platform == "gpu" else None
+        return jax.jit(function, static_argnames=static, compiler_options=options)
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **settings: Any) -> Any:
+        if on_cpu() or any(map(scipy.sparse.issparse, jax.tree.leaves(arguments))):
+            return function(*jax.tree.map(_on_host, arguments), **settings)
+        return compiled(_default_device().platform)(*jax.device_put(arguments), **settings)
+
+    return run
+
+
+def _on_host(leaf: Any) -> Any:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def _default_device() -> jax.Device:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(0).device

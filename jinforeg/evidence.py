@@ -5,12 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from jinforeg.checks import check_length, is_traced, refuse_rows
 from jinforeg.numerics import dense, namespace, normalised
 from jinforeg.types import MatrixLike
 
 UNLABELLED = -1
+# What -1 becomes in each unsigned type.
+WRAPPED_MARKERS = tuple(float(2**bits - 1) for bits in (8, 16, 32, 64))
 
 
 def as_evidence(y: MatrixLike, n_classes: int | None = None, *, n_rows: int | None = None) -> Any:
@@ -31,12 +34,15 @@ def as_evidence(y: MatrixLike, n_classes: int | None = None, *, n_rows: int | No
     """
     traced = is_traced(y)
     xp: Any = jnp if traced else np
-    y = xp.asarray(dense(y))
+    columns_are_classes = n_classes is not None or scipy.sparse.issparse(y)
+    y = jnp.asarray(y) if traced else _unmasked(y)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     _check_shape(y, n_classes, n_rows)
     if y.ndim == 1:
         y = _one_hot(y, n_classes) if traced else _one_hot(*_checked_labels(y, n_classes))
+    elif not (traced or columns_are_classes):
+        refuse_candidate_lists(y, "n_classes")
     dtype = xp.result_type(y.dtype, float)
     if traced:
         return _shares(y.astype(dtype))
@@ -55,15 +61,17 @@ _expanded = jax.jit(as_evidence, static_argnums=1)
 def device_evidence(y: Any, n_classes: int | None, n_rows: int) -> Any:
     """`as_evidence` for a compiled program. A label vector is small, so it travels as it is."""
     if is_traced(y) or np.ndim(y) != 1:
-        return as_evidence(y, n_classes, n_rows=n_rows)
-    y = np.asarray(y)
+        return require_labels(as_evidence(y, n_classes, n_rows=n_rows))
+    y = _unmasked(y)
     _check_shape(y, n_classes, n_rows)
-    return _expanded(*_checked_labels(y, n_classes))
+    labels, n_classes = _checked_labels(y, n_classes)
+    require_labels(labels >= 0)
+    return _expanded(labels, n_classes)
 
 
 def has_evidence(evidence: Any) -> Any:
     """Which rows of an evidence matrix say anything about their class."""
-    if is_traced(evidence):
+    if namespace(evidence) is jnp:
         return (evidence > 0).any(axis=-1)
     return np.einsum("...k->...", evidence > 0)  # NumPy's `any` is slow along short rows.
 
@@ -82,6 +90,28 @@ def check_rows(y: Any, n_rows: int | None) -> None:
     if y.shape[1:] == (n_rows,) != y.shape[:1]:
         raise ValueError(f"y has shape {y.shape} for {n_rows} rows: it looks transposed.")
     check_length("y", y.shape[:1], len(y) if n_rows is None else n_rows)
+
+
+def refuse_candidate_lists(table: np.ndarray, remedy: str) -> None:
+    """Refuse a matrix of counts that could as well list each row's candidate classes."""
+    if table.dtype == bool or not table.size or not table.max() >= table.shape[1]:
+        return
+    rows = np.sort(table[has_evidence(table)], axis=1)
+    distinct = ((rows[:, 1:] != rows[:, :-1]) | (rows[:, 1:] < 0)).all(axis=1)
+    equal_totals = len(rows) > 2 and np.ptp(rows.sum(axis=1)) == 0
+    if (rows == rows.round()).all() and distinct.mean() > 0.5 and not equal_totals:
+        raise ValueError(
+            f"y may list {table.shape[1]} candidate classes in each row, or give counts for "
+            f"{table.shape[1]} classes. For candidates, give an estimator a set for each row, or "
+            f"pass a 0/1 matrix with a column per class. For counts, pass {remedy}."
+        )
+
+
+def _unmasked(y: Any) -> np.ndarray:
+    """`y` as an array, in which a masked entry says nothing."""
+    if np.ma.isMaskedArray(y) and y.dtype.kind in "biuf":
+        return y.astype(float).filled(0 if y.shape[1:] > (1,) else UNLABELLED)
+    return np.asarray(dense(y))
 
 
 def _shares(y: Any) -> Any:
@@ -104,7 +134,7 @@ def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
 
 
 def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, int]:
-    y = np.where(np.isnan(y), UNLABELLED, y.astype(float))
+    unsigned, y = y.dtype.kind == "u", np.where(np.isnan(y), UNLABELLED, y.astype(float))
     refuse_rows(
         (y < UNLABELLED) | (y != np.round(y)) | np.isinf(y),
         "The label is not a class index",
@@ -112,6 +142,11 @@ def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, i
     )
     if n_classes is None:
         found = np.unique(y[require_labels(y >= 0)])
+        if found[-1] in WRAPPED_MARKERS and (unsigned or found[-1] - 1 not in found):
+            raise ValueError(
+                f"The label {found[-1]:.0f} may be a class, or -1 in an unsigned type. For no "
+                "label, cast y to a signed type before writing -1; for a class, pass n_classes."
+            )
         if found.size == 1:
             raise ValueError(
                 f"y has only one class ({found[0]:.0f}), since -1 means unlabelled. Number the "

@@ -16,8 +16,8 @@ def float_type() -> np.dtype:
 
 
 def namespace(array: Any) -> Any:
-    """NumPy for a host array, else JAX. Work done once on the host needs no compilation."""
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
+    """JAX for its own arrays, else NumPy. Work done once on the host needs no compilation."""
+    return jnp if isinstance(array, jax.Array) else np
 
 
 def take(array: Any, index: Any) -> Any:
@@ -48,16 +48,47 @@ def normalised(weights: Any) -> Any:
     return ratio(weights, weights.sum(axis=-1, keepdims=True))
 
 
-def group_sums(values: jax.Array, group: jax.Array) -> jax.Array:
+def segment_sums(values: Any, segment: Any, n_segments: int) -> Any:
+    """The sum of the rows of `values` in each segment."""
+    if jnp in (namespace(values), namespace(segment)):
+        return jax.ops.segment_sum(values, segment, n_segments)
+    ones = np.ones(len(segment), values.dtype), segment, np.arange(len(segment) + 1)
+    return scipy.sparse.csc_array(ones, (n_segments, len(segment))) @ values
+
+
+def group_sums(values: Any, group: Any) -> Any:
     """For each row of `values`, the sum over all rows of the same `group`."""
-    return take(jax.ops.segment_sum(values, group, len(values)), group)
+    return take(segment_sums(values, group, len(values)), group)
+
+
+def decayed(exponent: Any) -> Any:
+    """`exp` of a non-positive array. NumPy's stops short of subnormal numbers, which are slow."""
+    xp = namespace(exponent)
+    return xp.exp(exponent if xp is jnp else np.maximum(exponent, np.float32(-50)))
+
+
+def softmax(logits: Any, axis: int = -1) -> Any:
+    """`exp(logits)`, scaled to sum to one along `axis`."""
+    weights = decayed(logits - logits.max(axis=axis, keepdims=True))
+    return weights / weights.sum(axis=axis, keepdims=True)
+
+
+def log_softmax(logits: Any, axis: int = -1) -> Any:
+    """The logarithm of `softmax`."""
+    shifted = logits - logits.max(axis=axis, keepdims=True)
+    return shifted - namespace(logits).log(decayed(shifted).sum(axis=axis, keepdims=True))
+
+
+def safe_sqrt(x: Any) -> Any:
+    """`sqrt`, with a gradient of zero at zero."""
+    return (x != 0) * namespace(x).sqrt(x + (x == 0))
 
 
 def matmul(left: Any, right: Any) -> Any:
     """`left @ right`: at full precision under tracing, else in NumPy, which compiles nothing."""
     if is_traced(left, right):
         return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
-    left, right = jax.device_get((left, right))
+    left, right = (np.asarray(x) if isinstance(x, jax.Array) else x for x in (left, right))
     return left @ right
 
 

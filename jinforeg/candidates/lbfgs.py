@@ -5,11 +5,12 @@ compile. Here each pass of the loop evaluates the objective once, and accepts or
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
+
+from jinforeg.loops import chosen, repeat, updated, while_loop
+from jinforeg.numerics import namespace
 
 MEMORY = 10
 SUFFICIENT_DECREASE = 1e-4
@@ -23,103 +24,106 @@ QUIET_STEPS = 3
 class Evaluation(NamedTuple):
     """The objective at a point. `rounding` bounds the error in `value`."""
 
-    value: jax.Array
-    gradient: jax.Array
-    curvature: jax.Array
-    rounding: jax.Array
+    value: Any
+    gradient: Any
+    curvature: Any
+    rounding: Any
 
 
 class Minimum(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    n_iter: jax.Array
-    converged: jax.Array
+    point: Any
+    value: Any
+    n_iter: Any
+    converged: Any
 
 
 class _State(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-    direction: jax.Array
-    moves: jax.Array
-    changes: jax.Array
-    n_pairs: jax.Array
-    n_quiet: jax.Array
-    n_iter: jax.Array
+    point: Any
+    value: Any
+    gradient: Any
+    direction: Any
+    moves: Any
+    changes: Any
+    n_pairs: Any
+    n_quiet: Any
+    n_iter: Any
 
 
 def minimise(
-    evaluate: Callable[[jax.Array], Evaluation],
-    precondition: Callable[[jax.Array, jax.Array], jax.Array],
-    start: jax.Array,
-    tol: ArrayLike,
-    max_iter: ArrayLike,
+    evaluate: Callable[[Any], Evaluation],
+    precondition: Callable[[Any, Any], Any],
+    start: Any,
+    tol: Any,
+    max_iter: Any,
 ) -> Minimum:
     """Descend until the predicted decrease is below `tol * (1 + value)`.
 
     `precondition(curvature, vector)` applies a positive guess of the inverse Hessian.
     """
 
+    xp = namespace(start)
+
     def step(state: _State) -> _State:
         point = state.point + state.direction
         new = evaluate(point)
         first = state.n_iter == 0
-        slope = jnp.sum(state.gradient * state.direction)
-        new_slope = jnp.sum(new.gradient * state.direction)
+        slope, new_slope = (_dot(g, state.direction) for g in (state.gradient, new.gradient))
         # Near the optimum values drown in rounding, but the trapezoid rule on slopes does not.
         decrease = state.value - new.value
-        decrease = jnp.where(abs(decrease) <= new.rounding, -(slope + new_slope) / 2, decrease)
+        decrease = chosen(abs(decrease) <= new.rounding, -(slope + new_slope) / 2, decrease)
         accept = first | (decrease >= -SUFFICIENT_DECREASE * slope)
         curved = new_slope > slope * (1 - SUFFICIENT_DECREASE)
         keep = accept & curved & ~first
 
         slot = state.n_pairs % (MEMORY + 1)  # A spare slot takes the pairs that are not kept.
-        scale = jax.lax.rsqrt(jnp.where(keep, new_slope - slope, 1))
-        moves = state.moves.at[slot].set(jnp.where(keep, scale * state.direction, 0))
-        change = new.gradient - state.gradient
-        changes = state.changes.at[slot].set(jnp.where(keep, scale * change, 0))
+        scale = chosen(keep, new_slope - slope, 1.0) ** -0.5
+        pair = scale * state.direction, scale * (new.gradient - state.gradient)
+        move, change = chosen(keep, pair, (zeros, zeros))
+        moves, changes = updated(state.moves, slot, move), updated(state.changes, slot, change)
         n_pairs = state.n_pairs + keep
         direction = -_inverse_hessian_product(
             new.gradient, moves, changes, n_pairs, lambda v: precondition(new.curvature, v)
         )
-        quiet = -jnp.sum(direction * new.gradient) <= tol * (1 + new.value)
-        retry = jnp.where(accept, EXPAND, BACKTRACK) * state.direction
-        accepted, direction = (point, *new[:2]), jnp.where(first | keep, direction, retry)
-        best = jax.tree.map(lambda new, old: jnp.where(accept, new, old), accepted, state[:3])
-        n_quiet = jnp.where(accept, (state.n_quiet + 1) * quiet, state.n_quiet)
+        quiet = -_dot(direction, new.gradient) <= tol * (1 + new.value)
+        retry = chosen(accept, EXPAND, BACKTRACK) * state.direction
+        best = chosen(accept, (point, *new[:2]), state[:3])
+        direction = chosen(first | keep, direction, retry)
+        n_quiet = chosen(accept, (state.n_quiet + 1) * quiet, state.n_quiet)
         return _State._make((*best, direction, moves, changes, n_pairs, n_quiet, state.n_iter + 1))
 
-    def unfinished(state: _State) -> jax.Array:
-        return (state.n_quiet < QUIET_STEPS) & (state.n_iter < max_iter) & ~jnp.isnan(state.value)
+    def unfinished(state: _State) -> Any:
+        return (state.n_quiet < QUIET_STEPS) & (state.n_iter < max_iter) & ~xp.isnan(state.value)
 
-    zeros, count = jnp.zeros_like(start), jnp.zeros((), jnp.int32)
-    history = jnp.zeros((MEMORY + 1, *start.shape), start.dtype)
-    value = jnp.zeros((), start.dtype)
-    state = _State(start, value, zeros, zeros, history, history, count, count, count)
-    state = jax.lax.while_loop(unfinished, step, state)
+    zeros, count = xp.zeros_like(start), xp.int32(0)
+    moves, changes = xp.zeros((2, MEMORY + 1, *start.shape), start.dtype)
+    state = _State(start, zeros.sum(), zeros, zeros, moves, changes, count, count, count)
+    state = while_loop(unfinished, step, state)
     return Minimum(state.point, state.value, state.n_iter, state.n_quiet >= QUIET_STEPS)
 
 
 def _inverse_hessian_product(
-    vector: jax.Array,
-    moves: jax.Array,
-    changes: jax.Array,
-    n_pairs: jax.Array,
-    precondition: Callable[[jax.Array], jax.Array],
-) -> jax.Array:
+    vector: Any, moves: Any, changes: Any, n_pairs: Any, precondition: Callable[[Any], Any]
+) -> Any:
     """The two-loop recursion, on pairs scaled so that `move . change = 1`."""
+    xp = namespace(vector)
+    n_used = MEMORY if xp is not np else min(n_pairs, MEMORY)
+    newest_first = (n_pairs - 1 - xp.arange(MEMORY)) % (MEMORY + 1)
 
-    def backward(vector: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weight = jnp.sum(moves[slot] * vector)
-        return vector - weight * changes[slot], weight
+    def backward(age: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        (vector, weights), slot = state, newest_first[age]
+        weight = _dot(moves[slot], vector)
+        return vector - weight * changes[slot], updated(weights, age, weight)
 
-    def forward(vector: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        slot, weight = pair
-        return vector + (weight - jnp.sum(changes[slot] * vector)) * moves[slot], None
+    def forward(turn: Any, vector: Any) -> Any:
+        age = n_used - 1 - turn
+        slot = newest_first[age]
+        return vector + (weights[age] - _dot(changes[slot], vector)) * moves[slot]
 
-    newest_first = (n_pairs - 1 - jnp.arange(MEMORY)) % (MEMORY + 1)
-    vector, weights = jax.lax.scan(backward, vector, newest_first)
+    vector, weights = repeat(n_used, backward, (vector, xp.zeros(MEMORY, vector.dtype)))
     newest = changes[newest_first[0]]
-    stiffness = jnp.where(n_pairs > 0, jnp.sum(newest * precondition(newest)), 1)
-    vector = precondition(vector) / stiffness
-    return jax.lax.scan(forward, vector, (newest_first, weights), reverse=True)[0]
+    stiffness = chosen(n_pairs > 0, _dot(newest, precondition(newest)), 1.0)
+    return repeat(n_used, forward, precondition(vector) / stiffness)
+
+
+def _dot(a: Any, b: Any) -> Any:
+    return np.vdot(a, b) if namespace(a) is np else (a * b).sum()

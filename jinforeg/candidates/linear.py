@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
-import scipy.special
-
-from jinforeg.checks import is_traced
-from jinforeg.numerics import matmul
+from jinforeg.numerics import log_softmax, matmul, softmax
 from jinforeg.types import Array, MatrixLike
 
 
@@ -45,8 +41,7 @@ class LinearModel(NamedTuple):
         Returns:
             An array `(n, K)`.
         """
-        logits = self.logits(X)
-        return (jax.nn if is_traced(logits) else scipy.special).log_softmax(logits, axis=-1)
+        return log_softmax(self.logits(X))
 
     def proba(self, X: MatrixLike) -> Array:
         """`p(y|x)` for the rows of `X`.
@@ -57,5 +52,4 @@ class LinearModel(NamedTuple):
         Returns:
             An array `(n, K)`.
         """
-        logits = self.logits(X)
-        return (jax.nn if is_traced(logits) else scipy.special).softmax(logits, axis=-1)
+        return softmax(self.logits(X))

@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinforeg.candidates.design import Design, Rotation, make_design, make_targets
+from jinforeg.candidates.design import Design, Rotation, make_targets
 from jinforeg.candidates.linear import LinearModel
 from jinforeg.candidates.maxent_steps import Descent, alternate, anneal
 from jinforeg.checks import check_choice, check_count, forbid_gradient, is_traced
-from jinforeg.devices import padded_size
+from jinforeg.devices import pad_rows, padded_size
 from jinforeg.evidence import as_evidence, require_labels
 from jinforeg.features.checking import training_features
-from jinforeg.progress import report_convergence
+from jinforeg.features.rows import Features
+from jinforeg.numerics import float_type
+from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.types import MatrixLike, Method
 
 # Most fits take 100 to 300 evaluations; nearly unregularised separable ones take thousands.
@@ -87,14 +89,16 @@ def fit_maxent(
     y = check_evidence(y, n_classes, np.shape(X)[0])
     solver: Any = anneal if algorithm == "direct" else alternate
     if is_traced(X, y, l2):
-        X = X if is_traced(X) else make_design(X, pad=False)
+        X = X if is_traced(X) else _on_device(X, np.shape(X)[0])
         return _fit_traced(X, y, l2, beta, tol, solver, n_classes, max_iter)
 
-    design, rotation = make_design(X)
-    descent = solver(design, make_targets(y, padded_size(len(y))), float(l2), beta, tol, max_iter)
-    if is_traced(descent):  # Constants inside a user's jit.
-        return _as_fit(descent, rotation)
-    descent = jax.device_get(descent)
+    size = padded_size(len(y))
+    (design, rotation), targets = _on_device(X, size), make_targets(pad_rows(y, size))
+    with elapsed_time("fit_maxent"):
+        descent = _solved(solver, design, targets, float(l2), beta, tol, max_iter)
+        if is_traced(descent):  # Constants inside a user's jit.
+            return _as_fit(descent, rotation)
+        descent = jax.device_get(descent)
     report_convergence(descent.converged, UNCONVERGED)
     return _as_fit(descent._replace(trace=descent.trace[: descent.n_iter]), rotation)
 
@@ -136,10 +140,22 @@ def _fit_traced(
 ) -> MaxEntFit:
     """One program for everything, so that a user's bare `vmap` compiles once."""
     X, y, l2 = forbid_gradient((X, y, l2), _NO_GRADIENT)
-    design, rotation = X if isinstance(X, tuple) else make_design(X)
-    targets = make_targets(as_evidence(y, n_classes), len(y))
+    if not isinstance(X, tuple):
+        rotation = Rotation.of(X := X.astype(float_type()))
+        X = rotation.design(X), rotation
+    (design, rotation), targets = X, make_targets(as_evidence(y, n_classes))
     l2 = jnp.where((l2 > 0) & targets.weight.any(), l2, jnp.nan)
     return _as_fit(solver(design, targets, l2, beta, tol, max_iter), rotation)
+
+
+@partial(jax.jit, static_argnums=(0, 6))
+def _solved(solver: Callable[..., Descent], *arguments: Any) -> Descent:
+    return solver(*arguments)
+
+
+def _on_device(X: Features, n_rows: int) -> tuple[Design, Rotation]:
+    rotation = Rotation.of(X)
+    return rotation.design(X).on_device(n_rows), rotation
 
 
 def _as_fit(descent: Descent, rotation: Rotation) -> MaxEntFit:

@@ -1,24 +1,22 @@
-"""The default classifier as one pure function: propagate, estimate the shares, sharpen."""
+"""Few labels on a cover as one pure function: propagate, estimate the shares, sharpen."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from numpy.typing import ArrayLike
 
+from jinforeg.checks import is_traced
 from jinforeg.covers.cover import Cover
 from jinforeg.devices import with_spare_classes
 from jinforeg.evidence import device_evidence
 from jinforeg.few_labels.links import Links, link_points
-from jinforeg.few_labels.propagation import point_votes, potentials
+from jinforeg.few_labels.propagation import is_valid, point_votes, potentials
 from jinforeg.few_labels.shares import estimate_shares
-from jinforeg.few_labels.sharpening import N_SWEEPS, check_prior, neighbour_beliefs, with_evidence
+from jinforeg.few_labels.sharpening import check_prior, neighbour_beliefs, with_evidence
+from jinforeg.settings import TUNED
 from jinforeg.types import MatrixLike
-
-# An estimated prior is held at first only, so that the cover can then overrule it. Sweeps with
-# nothing held soon stop gaining.
-SWEEPS_HELD_AT_ESTIMATE, SWEEPS_AT_ESTIMATE = 15, 30
 
 
 class Classification(NamedTuple):
@@ -49,7 +47,8 @@ def classify(
     """Classify every row of a cover from a little evidence. Safe under `jit` and `vmap`.
 
     This is `propagate` (eq. 7 at large strength), then `sharpen`. Without `class_prior`, the class
-    shares are estimated from the cover, and only leant on. `InfoRegClassifier` adds calibration.
+    shares are estimated from the cover, and only leant on. It is differentiable in the evidence
+    and, through a soft cover, in the features. `InfoRegClassifier` mixes it with other models.
 
     Args:
         cover: The regions over `n` rows, such as `knn_cover(X)`.
@@ -67,34 +66,36 @@ def classify(
     """
     evidence = device_evidence(y, n_classes, cover.n_rows)
     prior = None if class_prior is None else check_prior(class_prior, evidence.shape[1])
+    if prior is not None:
+        check_named_classes(prior, evidence.any(axis=0))
     return _classify(cover, evidence, prior)
 
 
-def classify_points(
-    links: Links, votes: jax.Array, prior: jax.Array, estimate: Any
-) -> Classification:
-    """`classify` on points, with `probs` as they are before each point's own evidence counts.
+def check_named_classes(prior: Any, named: Any) -> None:
+    """Refuse a known prior that gives a share to a class which the mask `named` leaves out."""
+    if not is_traced(prior, named) and (prior[~np.asarray(named)] > 0).any():
+        raise ValueError(
+            "class_prior gives a share to a class that has no label, so no row could be given to "
+            "it. Label a row of each class, or set that share to zero."
+        )
 
-    `prior` is ignored where `estimate` is true. One program serves both, and every fold.
-    """
-    n_classes, votes, prior = len(prior), with_spare_classes(votes), with_spare_classes(prior)
+
+def classify_points(links: Links, votes: jax.Array, prior: jax.Array | None) -> Classification:
+    """`classify` on points, with `probs` as they are before each point's own evidence counts."""
     (scores, converged, n_iter), possible = potentials(links, votes)
-    leak = links.leak(scores)
-    prior = lax.cond(
-        estimate, lambda: estimate_shares(links, scores, leak, possible, votes), lambda: prior
-    )
-    n_sweeps = jnp.where(estimate, SWEEPS_AT_ESTIMATE, N_SWEEPS)
-    n_held = jnp.where(estimate, SWEEPS_HELD_AT_ESTIMATE, N_SWEEPS)
+    leak, n_sweeps, n_held = links.leak(scores), TUNED.sweeps_at_prior, TUNED.sweeps_at_prior
+    if prior is None:
+        prior = estimate_shares(links, scores, leak, possible, votes)
+        n_sweeps, n_held = TUNED.sweeps_at_estimate, TUNED.sweeps_at_estimate // 2
     beliefs = neighbour_beliefs(links, scores, leak, possible, votes, prior, n_sweeps, n_held)
-    beliefs, prior = beliefs[:, :n_classes], prior[:n_classes]
     return Classification(beliefs, prior, possible.any(axis=1), converged, n_iter)
 
 
 @jax.jit
 def _classify(cover: Cover, evidence: jax.Array, prior: jax.Array | None) -> Classification:
-    votes = point_votes(cover, evidence)
-    given = jnp.zeros_like(votes[0]) if prior is None else prior.astype(votes.dtype)
-    result = classify_points(link_points(cover), votes, given, prior is None)
-    probs = with_evidence(cover, result.probs, evidence)
-    valid = result.converged & jnp.isfinite(probs).all()
-    return result._replace(probs=probs, reached=cover.to_rows(result.reached), converged=valid)
+    votes, n_classes = with_spare_classes(point_votes(cover, evidence)), evidence.shape[1]
+    prior = None if prior is None else with_spare_classes(prior.astype(votes.dtype))
+    beliefs, prior, reached, converged, n_iter = classify_points(link_points(cover), votes, prior)
+    probs = with_evidence(cover, beliefs[:, :n_classes], evidence)
+    converged &= is_valid(cover, evidence) & jnp.isfinite(probs).all()
+    return Classification(probs, prior[:n_classes], cover.to_rows(reached), converged, n_iter)

@@ -9,20 +9,14 @@ from jax import lax
 
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import PackedRows
-from jinforeg.numerics import namespace, ratio, take
+from jinforeg.numerics import namespace, ratio, safe_sqrt, take
+from jinforeg.settings import TUNED
 from jinforeg.types import pytree
 
-# A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links follow
-# thin manifolds better, but cut small groups loose; 4 to 6 score alike.
-LINK_DECAY = 5.0
 # No link counts as longer than this, so that an outlier stays connected in float32.
 LONGEST_LINK = 2.0
-# A neighbour that does not list the point back is far more often of another class.
-ONE_WAY_WEIGHT = 0.25
 # Distances this close to a region's edge are inside it, whatever the rounding.
 EDGE_TOLERANCE = 1e-4
-# Scores beyond this are spikes at weakly linked labels, which say little about the rest.
-MAX_SCORE = 3.0
 # Steps that smooth what is left of those spikes, before the leak is measured.
 LEAK_STEPS = 3
 
@@ -42,6 +36,7 @@ class Links:
     region_weight: jax.Array  # P(i|Q) per slot of `members`
     degree: jax.Array  # row sums of A; 1 where a point has no link
     own_degree: jax.Array  # the same for the links of the point's own region
+    closeness: jax.Array  # `1 / V_Q` of the point's region
     mass: jax.Array
     component: jax.Array
     centred: bool = dataclasses.field(metadata={"static": True})
@@ -66,6 +61,13 @@ class Links:
         """The mean of `u` over each point's own region, as the cover weighs its members."""
         return self.members.product(self.region_weight, u) if self.centred else self.means(u)
 
+    def conductance(self, probs: jax.Array) -> jax.Array:
+        """The mean over the predicted classes of how much their regions hold of other classes."""
+        inside = jax.nn.one_hot(probs.argmax(axis=1), probs.shape[1], dtype=probs.dtype)
+        volume = self.mass[:, None] * inside
+        cut = (volume * (1 - self.region_means(inside))).sum(axis=0)
+        return ratio(cut, volume.sum(axis=0)).mean(where=volume.any(axis=0))
+
     def leak(self, scores: jax.Array) -> jax.Array:
         """The part of the class signal in `scores` that one step along the links loses.
 
@@ -73,12 +75,17 @@ class Links:
         """
         degree = self.degree[:, None]
         weight = degree * (self.mass > 0)[:, None]
-        start = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
+        start = without_spikes(scores)
         start -= (weight * start).sum(axis=0, keepdims=True) / weight.sum()
         u, moved = lax.fori_loop(
             0, LEAK_STEPS + 1, lambda _, us: (us[1], self.sums(us[1]) / degree), (start, start)
         )
         return jnp.clip(ratio((weight * u * (u - moved)).sum(), (weight * u**2).sum()), 0, 1)
+
+
+def without_spikes(scores: jax.Array) -> jax.Array:
+    """Standardised `scores`, cut off where they peak at labels."""
+    return jnp.clip(scores, -TUNED.largest_potential, TUNED.largest_potential)
 
 
 def link_points(cover: Cover) -> Links:
@@ -91,33 +98,36 @@ def link_points(cover: Cover) -> Links:
         by_length = cover.geometry is not None and cover.geometry.k is not None
         weight = linked * (_length_weights if by_length else _hub_weights)(cover, linked)
     else:
-        weight = cover.weight * members.per_line(xp.sqrt(cover.region_mass))[None, :]
+        weight = cover.weight * members.per_line(safe_sqrt(cover.region_mass))[None, :]
 
     holder_weight = cover.transposed(weight)
     if cover.centred:
         own_degree = members.row_sums(weight.sum(axis=0))
         degree = own_degree + holders.row_sums(holder_weight.sum(axis=0))
     else:
-        roots = take(xp.sqrt(cover.region_mass), holders.index)
+        roots = take(safe_sqrt(cover.region_mass), holders.index)
         own_degree = degree = holders.row_sums((holder_weight * roots).sum(axis=0))
     density = ratio((degree > 0).sum(dtype=degree.dtype), degree.sum())
     scale = density if cover.centred else xp.sqrt(density)
     degree, own_degree = (xp.where(d > 0, d * density, 1) for d in (degree, own_degree))
+    closeness = ratio(1, cover.variance) if cover.centred else xp.ones_like(degree)
     weights = weight * scale, holder_weight * scale, cover.weight, degree, own_degree
-    return Links(members, holders, *weights, cover.mass, cover.component, cover.centred)
+    return Links(members, holders, *weights, closeness, cover.mass, cover.component, cover.centred)
 
 
 def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
     """`exp(-5 d^2 / (r_i r_j))` between points whose regions have radii `r_i` and `r_j`."""
     members, squared, xp = cover.members, cover.geometry.squared_distance, namespace(linked)
-    reach = xp.sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
+    reach = safe_sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
     own, other = members.per_line(reach)[None, :], take(reach, members.index)
-    weight = xp.exp(-LINK_DECAY * xp.minimum(ratio(ratio(squared, own), other), LONGEST_LINK))
-    return xp.where(squared <= other**2 * (1 + EDGE_TOLERANCE), weight, ONE_WAY_WEIGHT * weight)
+    weight = xp.exp(-TUNED.link_decay * xp.minimum(ratio(ratio(squared, own), other), LONGEST_LINK))
+    return xp.where(
+        squared <= other**2 * (1 + EDGE_TOLERANCE), weight, TUNED.one_way_weight * weight
+    )
 
 
 def _hub_weights(cover: Cover, linked: jax.Array) -> jax.Array:
     """Memberships over the root of both ends' degrees, so that hubs do not join all classes."""
     members = cover.members
-    scale = ratio(1, members.row_sums((linked * cover.membership).sum(axis=0)) ** 0.5)
+    scale = ratio(1, safe_sqrt(members.row_sums((linked * cover.membership).sum(axis=0))))
     return cover.membership * members.per_line(scale)[None, :] * take(scale, members.index)

@@ -2,28 +2,19 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jinforeg.few_labels.links import MAX_SCORE, Links
+from jinforeg.few_labels.links import Links, without_spikes
 from jinforeg.numerics import normalised, ratio
+from jinforeg.settings import TUNED
 
-# Walk steps shared by the labels of a class: a lone label must probe a wide patch, to say more
-# about its class than about its own spot.
-PATCH_STEPS = 50
-# The walk along neighbour lists: its length, and its chance of going on at each step.
-DRIFT_STEPS = 40
-DRIFT_PERSISTENCE = 0.98
-# Labels per class at which the two readings count alike. The drift needs fewer labels, but it
-# favours dense classes however many there are.
-EQUAL_TRUST_LABELS = 15
-# A drift that would count for less than this is not worth its steps.
-LEAST_TRUST = 0.02
-# The error of a log share read from one label per class, as measured on balanced data.
-LOG_SHARE_NOISE = 0.4
 # Added to every share, so that a class which claims nothing has a finite logarithm.
 LEAST_SHARE = 0.002
 # The standard deviation of a normal variable over its median absolute value.
 MEDIAN_TO_DEVIATION = 1.48
+# A histogram of margins has this many bins, evenly spaced in asinh(margin) from -3 to 3.
+N_BINS = 24
 
 
 def estimate_shares(
@@ -34,35 +25,89 @@ def estimate_shares(
     Labels are often drawn equally per class, so they say little; how much of the cover they claim
     says more. It is read twice: by splitting the scores midway between the classes' labels, and
     by where walks along neighbour lists end. The result is kept only as far as its spread over
-    the classes exceeds the noise expected of so few labels.
+    the classes exceeds the noise expected of so few labels. Clear gaps between all the classes
+    overrule it.
     """
     counts = votes.sum(axis=0)
-    present = counts > 0
-    per_class = counts.sum() / present.sum()
-    steps = jnp.ceil(PATCH_STEPS / per_class).astype(jnp.int32)
+    per_class = counts.sum() / (counts > 0).sum()
+    # A walk that forgets its class on the way ends at the hubs, wherever it began.
+    trust = (1 - leak) ** (TUNED.walk_steps // 2) / (1 + per_class / TUNED.equal_trust_labels)
+    mass = normalised(links.mass * possible.any(axis=1))
+    # Claims are counts of points, so they have no gradient.
+    links, scores, fixed, steps = lax.stop_gradient((links, scores, votes, per_class))
+    claims = _log_claims(_readings(links, scores, possible, fixed, steps), mass)
+    reading = trust * claims[0] + (1 - trust) * claims[1]
+    shares = _shrunk(reading, counts, TUNED.log_share_noise**2 / per_class)
+    shares = _at_gaps(links, jnp.where(possible, scores, -jnp.inf), mass, fixed, shares)
+    # The labelled points are known, so the estimate speaks for the others.
+    known = mass[:, None] * normalised(votes)
+    return known.sum(axis=0) + (1 - known.sum()) * shares
+
+
+def _readings(
+    links: Links, scores: jax.Array, possible: jax.Array, votes: jax.Array, per_class: jax.Array
+) -> jax.Array:
+    """Class scores by the walk, and by the split."""
+    counts = votes.sum(axis=0)
+    steps = jnp.ceil(TUNED.walk_steps / jnp.maximum(per_class, 1)).astype(jnp.int32)
     # The first step goes both ways, so that a label which nobody lists still leaves its point.
     degree = links.degree[:, None]
     first = links.sums(votes / degree) / degree
     patches = degree * lax.fori_loop(1, steps, lambda _, u: links.means(u), first)
     patches = ratio(patches, patches.sum(axis=0, keepdims=True))
 
-    bounded = jnp.clip(scores, -MAX_SCORE, MAX_SCORE)
-    at_labels = (patches.sum(axis=1, keepdims=True) * bounded).sum(axis=0)
-    split = jnp.where(possible, scores - at_labels[None, :] / present.sum(), -jnp.inf)
-    # A walk that forgets its class on the way ends at the hubs, wherever it began.
-    trust = (1 - leak) ** (DRIFT_STEPS // 2) / (1 + per_class / EQUAL_TRUST_LABELS)
-    trust = jnp.where(trust > LEAST_TRUST, trust, 0)
-    length = jnp.where(trust > 0, DRIFT_STEPS, 0)
-    goals = patches * jnp.sqrt(counts)[None, :]
-    drift = lax.fori_loop(
-        0, length, lambda _, u: DRIFT_PERSISTENCE * links.region_means(u) + goals, goals
+    at_labels = (patches.sum(axis=1, keepdims=True) * without_spikes(scores)).sum(axis=0)
+    split = jnp.where(possible, scores - at_labels[None, :] / (counts > 0).sum(), -jnp.inf)
+    goals, persistence = patches * jnp.sqrt(counts)[None, :], 1 - 1 / TUNED.walk_steps
+    walk = lax.fori_loop(
+        0, TUNED.walk_steps, lambda _, u: persistence * links.region_means(u) + goals, goals
     )
-    drift = jnp.where(drift.sum(axis=1, keepdims=True) > 0, drift, split)
+    return jnp.stack([jnp.where(walk.sum(axis=1, keepdims=True) > 0, walk, split), split])
 
-    mass = normalised(links.mass * possible.any(axis=1))
-    claims = _log_claims(jnp.stack([drift, split]), mass)
-    reading = trust * claims[0] + (1 - trust) * claims[1]
-    return _shrunk(reading, counts, LOG_SHARE_NOISE**2 / per_class)
+
+def _at_gaps(
+    links: Links, scores: jax.Array, mass: jax.Array, votes: jax.Array, shares: jax.Array
+) -> jax.Array:
+    """The shares between the gaps in the data, if those are decisive; else `shares`.
+
+    Walks have a fixed length, so they say less as rows are added, while gaps only get clearer.
+    Scores fall steeply across a gap, so few points have margins there. A threshold on a class's
+    margin costs the density at it, weighted by `1 / V_Q` as in eq. 5, over the shares on its two
+    sides. The cheapest thresholds count only if together they partition the points.
+    """
+    top = scores.max(axis=1, keepdims=True)
+    second = jnp.where(scores < top, scores, -jnp.inf).max(axis=1, keepdims=True)
+    margin = jnp.nan_to_num(scores - jnp.where(scores < top, top, second))
+    place = jnp.clip((jnp.arcsinh(margin) / 6 + 0.5) * N_BINS + 1, 0, N_BINS + 1).astype(jnp.int32)
+    n_classes, closeness = scores.shape[1], normalised(mass * links.closeness)
+    others = votes.sum(axis=1, keepdims=True) - votes
+    parts = jnp.broadcast_arrays(mass[:, None], closeness[:, None], votes, others)
+    cell = place * n_classes + jnp.arange(n_classes, dtype=jnp.int32)[None, :]
+    tables = jax.ops.segment_sum(
+        jnp.stack(parts, -1).reshape(-1, 4), cell.ravel(), (N_BINS + 2) * n_classes
+    )
+    held, dense, own, other = jnp.moveaxis(tables.reshape(N_BINS + 2, n_classes, 4), -1, 0)
+
+    def above(values: jax.Array) -> jax.Array:
+        return ratio(
+            lax.cumsum(values, reverse=True) - values / 2, values.sum(axis=0, keepdims=True)
+        )
+
+    width = np.pad(np.diff(np.sinh(np.linspace(-3, 3, N_BINS + 1))), 1, constant_values=1e-3)
+    share, one_point = above(held), closeness.mean(where=mass > 0)
+    cost = (
+        (dense + one_point / 10) / width.astype(mass.dtype)[:, None] / (share * (1 - share) + 1e-9)
+    )
+    separating = jnp.where((above(own) > 0.75) & (above(other) < 0.25), cost, jnp.inf)
+    gap, now = separating.argmin(axis=0), abs(share - shares[None, :]).argmin(axis=0)
+    classes, present = jnp.arange(n_classes), votes.any(axis=0)
+    gain = jnp.log(cost[now, classes] / separating[gap, classes])
+    found = present * share[gap, classes]
+    partition = abs(found.sum() - 1) < found.min(where=present, initial=1) / 4
+    decisive = gain.max(where=present, initial=0) > np.log(TUNED.decisive_gap)
+    return jnp.where(
+        partition & decisive & jnp.isfinite(gain).all(where=present), normalised(found), shares
+    )
 
 
 def _log_claims(scores: jax.Array, mass: jax.Array) -> jax.Array:

@@ -15,18 +15,11 @@ from jinforeg.few_labels.links import Links, link_points
 from jinforeg.few_labels.propagation import point_votes
 from jinforeg.numerics import group_sums, normalised, ratio
 from jinforeg.objectives.free_energy import posterior
+from jinforeg.settings import TUNED
 from jinforeg.types import MatrixLike
 
-# Just below one, so that boundaries can still move to where regions are sparse before they freeze.
-TEMPERATURE = 0.95
-# Log-odds per standard deviation of the scores at the start: soft, for the same reason.
-START_SLOPE = 1.5
 # Rescalings that bring the start to the class prior.
 BALANCING_STEPS = 10
-N_SWEEPS = 70
-# Where links leak this much a step, sweeps alone would wash the classes out and leave one to take
-# every row. The start then counts in full in each sweep; below this, by the square of the leak.
-FULL_LEAK = 0.12
 # Keeps logarithms finite, and a class that evidence excludes out of reach of any multiplier.
 LEAST_PROBABILITY = 1e-12
 MAX_MULTIPLIER = 1e3
@@ -38,9 +31,9 @@ def sharpen(
     y: MatrixLike,
     class_prior: ArrayLike,
     *,
-    n_sweeps: ArrayLike = N_SWEEPS,
-    n_held: ArrayLike = N_SWEEPS,
-    temperature: ArrayLike = TEMPERATURE,
+    n_sweeps: ArrayLike = TUNED.sweeps_at_prior,
+    n_held: ArrayLike = TUNED.sweeps_at_prior,
+    temperature: ArrayLike = TUNED.temperature,
 ) -> jax.Array:
     """Class probabilities from the `scores` of `propagate`, with boundaries in sparse places.
 
@@ -105,7 +98,7 @@ def neighbour_beliefs(
     prior: jax.Array,
     n_sweeps: ArrayLike,
     n_held: ArrayLike,
-    temperature: ArrayLike = TEMPERATURE,
+    temperature: ArrayLike = TUNED.temperature,
 ) -> jax.Array:
     """`sharpen` on points: what its links say of each point, before its own evidence counts."""
     reached = possible.any(axis=1, keepdims=True)
@@ -122,10 +115,10 @@ def neighbour_beliefs(
         return rebalanced(multiplier, normalised(evidence * start * multiplier[None, :]))
 
     # Squashed, so that the spikes at the labels cannot overflow.
-    start = jnp.exp(START_SLOPE * jnp.clip(scores, -10, 10))
+    start = jnp.exp(TUNED.start_slope * jnp.clip(scores, -10, 10))
     multiplier = lax.fori_loop(0, BALANCING_STEPS, balance, jnp.ones_like(prior))
     odds = ratio(multiplier, target)
-    anchor = (start * (odds / odds.max())[None, :]) ** jnp.minimum(leak / FULL_LEAK, 1) ** 2
+    anchor = (start * (odds / odds.max())[None, :]) ** jnp.minimum(leak / TUNED.full_leak, 1) ** 2
     anchored = evidence * anchor
 
     def sweep(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

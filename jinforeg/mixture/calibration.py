@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
-# What to expect before any label is held out, as the log-normal centre and width of each
-# parameter. The centres fit the open benchmark sets at one label per class, where none can be.
-USUAL_POWER, POWER_LOG_WIDTH = 0.7, 0.6
-USUAL_DOUBT, DOUBT_LOG_WIDTH = 0.15, 1.5
+from jinforeg.numerics import softmax
+from jinforeg.settings import TUNED
+
+# The widths of the log-normal priors on the two parameters.
+POWER_LOG_WIDTH, DOUBT_LOG_WIDTH = 0.6, 1.5
 POWERS = np.geomspace(0.1, 4, 17)
 DOUBTS = np.geomspace(1e-3, 0.9, 15)
 # Two parameters need no more held-out labels than this.
@@ -46,8 +46,8 @@ def fit_calibration(probs: np.ndarray, evidence: np.ndarray, weight: np.ndarray)
     for row, power in zip(log_posterior, POWERS, strict=True):
         agreement = (Calibration(power, 0)(probs) * evidence).sum(axis=1)
         row[:] = np.log((1 - DOUBTS[:, None]) * agreement + chance) @ weight
-    log_posterior -= (np.log(POWERS / USUAL_POWER)[:, None] / POWER_LOG_WIDTH) ** 2 / 2
-    log_posterior -= (np.log(DOUBTS / USUAL_DOUBT)[None, :] / DOUBT_LOG_WIDTH) ** 2 / 2
-    posterior = softmax(log_posterior)
+    log_posterior -= (np.log(POWERS / TUNED.usual_power)[:, None] / POWER_LOG_WIDTH) ** 2 / 2
+    log_posterior -= (np.log(DOUBTS / TUNED.usual_doubt)[None, :] / DOUBT_LOG_WIDTH) ** 2 / 2
+    posterior = softmax(log_posterior.ravel()).reshape(log_posterior.shape)
     power = np.exp(posterior.sum(axis=1) @ np.log(POWERS))
     return Calibration(float(power), float(posterior.sum(axis=0) @ DOUBTS))

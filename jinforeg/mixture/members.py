@@ -1,71 +1,66 @@
 """A weighted mixture of linear models, each on its own view of the features."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
+from jinforeg.candidates.linear import LinearModel
+from jinforeg.features.maps import Projection
+from jinforeg.numerics import matmul
+from jinforeg.types import pytree
 
-from jinforeg.features.maps import WIDE_COLUMNS, FeatureMap, Kernel
-from jinforeg.features.rows import Features, row_blocks, squared_norms
-from jinforeg.numerics import dense
-from jinforeg.progress import progress_bar
+# Tables of features by name, with a row for each point or query.
+Sources = dict[str, Any]
 
-# The name of the standardised view, which every mixture has.
-LINEAR = "linear"
-# A query is far once it lies this many times further out than any training row.
-FAR_RATIO = 3.0
+
+@pytree
+class View:
+    """Maps applied in turn to one table of features."""
+
+    source: str = dataclasses.field(metadata={"static": True})
+    steps: tuple = ()
+
+    def __call__(self, sources: Sources, rows: Any = slice(None)) -> Any:
+        features = sources[self.source][rows]
+        for step in self.steps:
+            features = step(features)
+        return features
+
+    def then(self, *steps: Any) -> Self:
+        return dataclasses.replace(self, steps=self.steps + steps)
 
 
 class Member(NamedTuple):
-    """One fitted model. Gaussians have no `l2`."""
+    """The recipe of one model."""
 
+    model: Literal["maxent", "gaussian", "diagonal"]
     view: str
-    l2: float | None
-    weight: float = 1.0
-    model: Any = None  # a `LinearModel`, once it is fitted
+    regularisation: float  # the L2 weight, or the shrinkage of a covariance
+    prior: float = 1.0  # its weight before any label is hidden, up to a common factor
+    sharpness: float = 1.0  # a factor on its logits
 
     @property
     def name(self) -> str:
-        return f"{'gaussian' if self.l2 is None else 'maxent'}_{self.view}"
+        return f"{self.model}_{self.view}"
 
 
-class Mixture(NamedTuple):
-    """`p(y|x) = sum_m weight_m p_m(y | view_m(x))`, fading to `class_prior` far from the data."""
+class Fitted(NamedTuple):
+    """A member's model, and its place in the mixture."""
 
-    members: list[Member]
-    views: dict[str, FeatureMap]
-    squared_reach: float
-    class_prior: np.ndarray
+    view: View
+    model: LinearModel
+    weight: Any
+    regularisation: Any
 
     @classmethod
-    def of(
-        cls, members: list[Member], views: dict[str, Any], X: Features, class_prior: np.ndarray
-    ) -> Self:
-        """The mixture of members trained on `X`, with only the views that it needs."""
-        used, merged = {LINEAR: views[LINEAR]}, []
-        for member in members:
-            view, model = views[member.view], member.model
-            if isinstance(view, Kernel):  # One product at prediction instead of two.
-                model = model._replace(weights=view.projection @ model.weights)
-                view = dataclasses.replace(view, projection=None)
-            used[member.view] = view
-            merged.append(member._replace(model=model))
-        reach = max(squared_norms(views[LINEAR](X[rows])).max() for rows in row_blocks(X))
-        return cls(merged, used, reach, class_prior)
+    def of(cls, view: View, model: LinearModel, weight: Any, regularisation: Any) -> "Fitted":
+        """The same, with a last dense projection folded into the model, which saves a product."""
+        last = view.steps[-1] if view.steps else None
+        if isinstance(last, Projection) and last.columns is None:
+            view = dataclasses.replace(view, steps=view.steps[:-1])
+            model = model._replace(weights=matmul(last.basis, model.weights))
+        return cls(view, model, weight, regularisation)
 
-    def proba(self, X: Features) -> np.ndarray:
-        """Class probabilities for the rows of `X`."""
-        result = np.empty((X.shape[0], len(self.class_prior)))
-        with progress_bar(len(result), "Predicting") as bar:
-            for rows in row_blocks(X):
-                result[rows] = self._block_proba(X[rows])
-                bar.update(len(result[rows]))
-        return result
 
-    def _block_proba(self, X: Features) -> np.ndarray:
-        X = dense(X) if X.shape[1] <= WIDE_COLUMNS else X
-        features = {name: view(X) for name, view in self.views.items()}
-        p = sum(m.weight * m.model.proba(features[m.view]) for m in self.members)
-        limit = FAR_RATIO**2 * self.squared_reach or 1.0
-        trust = limit / np.maximum(squared_norms(features[LINEAR]), limit)[:, None]
-        return trust * p + (1 - trust) * self.class_prior
+def mixed_proba(fitted: dict[str, Fitted], sources: Sources, rows: Any = slice(None)) -> Any:
+    """`sum_m weight_m p_m(y | view_m(x))` for these rows; zero if there are no members."""
+    return sum(m.weight * m.model.proba(m.view(sources, rows)) for m in fitted.values())

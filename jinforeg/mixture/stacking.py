@@ -1,142 +1,132 @@
-"""Choose, fit and mix models for candidate labels without seeing a true label."""
+"""Weigh models by the likelihood of hidden labels, then fit those that count. Both classifiers do.
 
-from collections.abc import Callable
-from functools import cache, partial
+Nothing here depends on a value that is known only on the device, so one program can hold it all.
+On the host, members without weight are skipped.
+"""
 
-import numpy as np
-import scipy.sparse
-from threadpoolctl import threadpool_limits
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from jinforeg.candidates.design import Design, Rotation, Targets, make_design, make_targets
-from jinforeg.candidates.gaussian import fit_gaussians
-from jinforeg.candidates.maxent import MAX_ITER, UNCONVERGED
-from jinforeg.candidates.maxent_steps import anneal
-from jinforeg.devices import padded_size
-from jinforeg.features.maps import LANDMARKS, WIDE_COLUMNS, FeatureMap, Kernel, Ranks, Standardised
-from jinforeg.features.rows import Features
-from jinforeg.mixture.candidate_folds import FIRST_L2, Folds, canonical_order, choose_l2
-from jinforeg.mixture.members import LINEAR, Member, Mixture
-from jinforeg.numerics import normalised
-from jinforeg.progress import progress_bar, report_convergence
+from jinforeg.features.maps import LANDMARKS, Kernel
+from jinforeg.loops import in_jax, repeat
+from jinforeg.mixture.members import Fitted, Member
+from jinforeg.mixture.training import Trainer, likelihoods
+from jinforeg.numerics import matmul, namespace, normalised
+from jinforeg.settings import TUNED
 
 # Choices are made on at most this many rows. The L2 weight is a prior, so it carries over to more.
-SELECTION_ROWS = 10_000
-# Folds are fitted until this many held-out rows have been scored. Mixing has more to estimate.
-ROWS_FOR_L2, ROWS_FOR_MIXING = 750, 2000
+SELECTION_ROWS = 5000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
 KERNEL_ROWS = 100 * LANDMARKS
-# Held-out scores settle long before the coefficients do.
-SELECTION_TOL, FINAL_TOL = 1e-4, 1e-8
-# A class found in many sets is often there as a distractor, so its prior is scaled by its count to
-# this power. Picked with the true labels of lost, msrcv2 and birdsong.
-RARITY_EXPONENT = -0.25
-# A member with a smaller share is not worth its prediction time.
-LEAST_WEIGHT = 0.02
-MIXING_STEPS = 300
+MIXING_STEPS = 100
+
+
+class Outsider(NamedTuple):
+    """A member that was fitted elsewhere."""
+
+    probs: Any  # (m, K): for each labelled row, while it was hidden
+    prior: Any  # its share of the prior over members
+
+
+class Stack(NamedTuple):
+    """The fitted members. Their weights and the outsider's sum to one."""
+
+    fitted: dict[str, Fitted]
+    outsider_weight: Any
+    hidden_probs: Any  # (selection rows, K): the whole mixture's; zero for rows not hidden
+    converged: Any
 
 
 def fit_stack(
-    X: Features, evidence: np.ndarray, *, beta: float, linear_only: bool, l2: float | None
-) -> Mixture:
-    """The mixture for rows that all have evidence. `beta` is 0 for Naive and 1 for EM."""
-    # BLAS threads that spin beside XLA's made a fit four times slower on a busy machine.
-    with threadpool_limits(1, user_api="blas"):
-        standardised = Standardised.fit(X)
-        order, class_order = canonical_order(X, standardised, evidence)
-        prior = evidence[:, class_order]
-        linear_only = linear_only or X.shape[1] > WIDE_COLUMNS or scipy.sparse.issparse(X)
-        if beta and not linear_only:
-            prior = normalised(prior * (1 + np.count_nonzero(prior, axis=0)) ** RARITY_EXPONENT)
+    trainer: Trainer,
+    members: Sequence[Member],
+    outsider: Outsider | None = None,
+    search: bool = False,
+    prefer_first: bool = False,
+) -> Stack:
+    """The mixture of `members`, and of `outsider`.
 
-        sample, folds = X[order[:SELECTION_ROWS]], Folds.of(prior[order[:SELECTION_ROWS]])
-        views = {LINEAR: standardised} if linear_only else _views(sample, standardised)
-        sample_design = cache(lambda view: make_design(sample, views[view]))
-        choices = _choose(folds, sample_design, list(views), beta, l2)
+    `search` chooses each L2 weight on hidden rows. `prefer_first` gives the first member all the
+    weight unless mixing gains a standard error.
+    """
+    selector = _limited(trainer, SELECTION_ROWS)
+    labels, hidden = selector.labels, selector.labels.hidden()
+    xp, alone = namespace(hidden), len(members) == 1 and outsider is None
+    tested = len(hidden) > 0 and (search or not alone)
+    trials = [selector.trial(member, hidden, search) if tested else None for member in members]
+    probs = [0 * labels.evidence if trial is None else trial.probs for trial in trials]
+    prior = normalised(xp.asarray([member.prior for member in members], labels.weight.dtype))
+    if outsider is not None:
+        rows = trainer.labels._replace(evidence=outsider.probs).thinned(SELECTION_ROWS)
+        probs.append(rows.evidence * hidden.any(axis=0)[:, None])
+        prior = xp.append((1 - outsider.prior) * prior, outsider.prior)
+    chances = xp.stack([likelihoods(p, labels.evidence) for p in probs])
+    importance = labels.importance(trainer.class_prior) * hidden.any(axis=0)
+    weights = mixture_weights(chances, importance, prior)
+    if prefer_first:
+        weights = _mixed_or_first(weights, chances, normalised(importance))
 
-        if len(order) > SELECTION_ROWS:
-            sample_design.cache_clear()  # The full designs need the room.
-
-        members = []
-        with progress_bar(len(choices), "Fitting") as bar:
-            for choice in choices:
-                view = views[choice.view]
-                if len(order) <= SELECTION_ROWS:
-                    (design, rotation), targets = sample_design(choice.view), folds.targets
-                else:
-                    rows = order[:KERNEL_ROWS] if isinstance(view, Kernel) else slice(None)
-                    design, rotation = make_design(X[rows], view)
-                    targets = make_targets(prior[rows], padded_size(len(prior[rows])))
-                coefficients = _fit(design, targets, beta, choice.l2, final=True)
-                del design, targets  # Before the next are made.
-                model = rotation.model(coefficients[np.argsort(class_order)])
-                members.append(choice._replace(model=model))
-                bar.update()
-        return Mixture.of(members, views, X, evidence.mean(axis=0))
-
-
-def mixture_weights(likelihoods: np.ndarray) -> np.ndarray:
-    """Weights on the simplex that maximise `sum_i log (weights @ likelihoods)_i`, by EM."""
-    weights = np.full(len(likelihoods), 1 / len(likelihoods))
-    for _ in range(MIXING_STEPS):
-        weights *= (likelihoods / (weights @ likelihoods)).mean(axis=1)
-    return weights
+    fitted, converged = {}, xp.asarray(True)
+    for member, trial, weight in zip(members, trials, weights, strict=False):
+        if in_jax(weight) or weight > 0:
+            model, done = _final(trainer, selector, member).model(member, trial)
+            regularisation = member.regularisation if trial is None else trial.regularisation
+            fitted[member.name] = Fitted.of(
+                trainer.views[member.view], model, weight, regularisation
+            )
+            converged &= done | (weight == 0)
+    mixed = sum(weight * p for weight, p in zip(weights, probs, strict=True))
+    return Stack(fitted, weights[len(members) :].sum(), mixed, converged)
 
 
-def _views(sample: np.ndarray, standardised: Standardised) -> dict[str, FeatureMap]:
-    ranks = Ranks.fit(sample, standardised.scale > 0)
-    return {
-        LINEAR: standardised,
-        "ranks": ranks,
-        "rbf": Kernel.fit(sample, standardised, "sqeuclidean"),
-        "laplace": Kernel.fit(sample, ranks, "cityblock"),
-    }
+def hidden_probs(trainer: Trainer, members: Sequence[Member], fitted: dict[str, Fitted]) -> Any:
+    """The weighted probabilities of the `fitted` members for every row that can be hidden."""
+    hidden, total = trainer.labels.hidden(every_fold=True), 0 * trainer.labels.evidence
+    for member in members:
+        if member.name in fitted and len(hidden):
+            _, _, weight, regularisation = fitted[member.name]
+            if member.model == "maxent":
+                member = member._replace(regularisation=regularisation)
+            # Many rows take their folds one at a time, to bound the memory.
+            for lanes in [hidden] if hidden.shape[1] <= SELECTION_ROWS else hidden[:, None]:
+                total += weight * trainer.trial(member, lanes).probs
+    return total
 
 
-def _fit(
-    design: Design, targets: Targets, beta: float, l2: float | None, final: bool = False
-) -> np.ndarray:
-    if l2 is None:
-        return np.asarray(fit_gaussians(design, targets, beta))
-    descent = anneal(design, targets, l2, beta, FINAL_TOL if final else SELECTION_TOL, MAX_ITER)
-    report_convergence(descent.converged | (not final), UNCONVERGED)
-    return np.asarray(descent.coefficients)
+def mixture_weights(chances: Any, importance: Any, prior: Any) -> Any:
+    """The weights that maximise `sum_i importance_i log (weights @ chances)_i`, by EM.
+
+    `prior` counts as a few more rows. Negligible weights become zero.
+    """
+
+    def step(_: Any, weights: Any) -> Any:
+        counts = weights * matmul(chances, importance / matmul(weights, chances))
+        return normalised(counts + TUNED.prior_rows * prior)
+
+    weights = repeat(MIXING_STEPS, step, prior)
+    return normalised(weights * (weights >= TUNED.negligible))
 
 
-def _choose(
-    folds: Folds,
-    design_of: Callable[[str], tuple[Design, Rotation]],
-    views: list[str],
-    beta: float,
-    l2: float | None,
-) -> list[Member]:
-    """Score a maximum-entropy model on each view, and Gaussians too if there are several."""
-    if not folds.scored:
-        return [Member(LINEAR, l2 or FIRST_L2)]
-
-    @cache
-    def on_fold(fold: int, view: str, l2: float | None) -> np.ndarray:
-        design = design_of(view)[0]
-        return folds.likelihoods(fold, design, partial(_fit, design, beta=beta, l2=l2))
-
-    def score(n_rows: int, view: str, l2: float | None) -> np.ndarray:
-        return np.concatenate([on_fold(fold, view, l2) for fold in folds.first(n_rows)])
-
-    scores = {}
-    with progress_bar(len(views), "Comparing models") as bar:
-        for view in views:
-            best_l2 = l2 or choose_l2(partial(score, ROWS_FOR_L2, view))
-            if len(views) == 1:
-                return [Member(view, best_l2)]
-            for setting in best_l2, None:
-                scores[Member(view, setting)] = score(ROWS_FOR_MIXING, view, setting)
-            bar.update()
-    weights = _weights_or_first(np.array(list(scores.values()))).tolist()
-    return [choice._replace(weight=w) for choice, w in zip(scores, weights, strict=True) if w]
+def _mixed_or_first(weights: Any, chances: Any, share: Any) -> Any:
+    xp = namespace(weights)
+    gain = xp.log(matmul(weights, chances) / chances[0])
+    mean = (share * gain).sum()
+    error = xp.sqrt((share**2 * (gain - mean) ** 2).sum())
+    return xp.where(mean > error, weights, xp.eye(len(weights), dtype=weights.dtype)[0])
 
 
-def _weights_or_first(likelihoods: np.ndarray) -> np.ndarray:
-    """Mixture weights, all on the first, linear, model unless mixing gains a standard error."""
-    weights = mixture_weights(likelihoods)
-    weights = normalised(np.where(weights >= LEAST_WEIGHT, weights, 0))
-    gain = np.log(weights @ likelihoods / likelihoods[0])
-    return weights if gain.mean() > gain.std() / np.sqrt(len(gain)) else np.eye(len(weights))[0]
+def _limited(trainer: Trainer, most: int) -> Trainer:
+    if len(trainer.labels.point) <= most:
+        return trainer
+    return dataclasses.replace(trainer, labels=trainer.labels.thinned(most))
+
+
+def _final(trainer: Trainer, selector: Trainer, member: Member) -> Trainer:
+    """The trainer of a last fit. On many rows each gets its own, whose design is then freed."""
+    if selector is trainer:
+        return trainer
+    has_kernel = any(isinstance(step, Kernel) for step in trainer.views[member.view].steps)
+    return _limited(
+        dataclasses.replace(trainer), KERNEL_ROWS if has_kernel else len(trainer.labels.point)
+    )

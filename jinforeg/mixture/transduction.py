@@ -1,65 +1,106 @@
-"""One eager run of the default on a cover, and the reruns with labels hidden that judge it."""
+"""One eager fit of `InfoRegClassifier` on a scene, and the reruns with labels hidden that judge it."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
 
-from jinforeg.covers.cover import Cover
-from jinforeg.devices import on_cpu
+from jinforeg import devices
 from jinforeg.evidence import has_evidence
-from jinforeg.few_labels.classify import Classification, classify_points
-from jinforeg.few_labels.links import link_points
 from jinforeg.mixture.calibration import Calibration, fit_calibration
 from jinforeg.mixture.diagnostics import HeldOut, refuted_rows
-from jinforeg.mixture.folds import N_FOLDS, label_folds
+from jinforeg.mixture.folds import Labels
+from jinforeg.mixture.scene import Scene
+from jinforeg.mixture.semi_supervised import Plan, fit_scene, refit_folds
+from jinforeg.numerics import float_type, namespace, normalised, segment_sums
 from jinforeg.objectives.free_energy import posterior
-from jinforeg.progress import progress_bar, report_convergence
+from jinforeg.progress import elapsed_time, report_convergence
+from jinforeg.settings import TUNED
 
-# A GPU adds scattered terms in any order unless told not to, and equal fits should be equal.
-_repeatable = functools.partial(jax.jit, compiler_options={"xla_gpu_deterministic_ops": True})
-_classify_points, _link_points = _repeatable(classify_points), _repeatable(link_points)
+
+def _fit(scene: Scene, rows: Any, evidence: Any, weight: Any, prior: Any, plan: Plan) -> Any:
+    # Points come in a canonical order, so nothing below depends on the order of the rows.
+    order = namespace(rows).argsort(scene.point[rows], stable=True)
+    labels = Labels.dealt(scene.point[rows[order]], evidence[order], weight[order])
+    return order, labels, fit_scene(scene, labels, prior, plan)
+
+
+_fit_on_device = devices.on_default_device(_fit, "plan")
+_refit_on_device = devices.on_default_device(refit_folds, "plan")
 
 
 class Transduction:
-    """The default's result on the points of a cover.
+    """A fit, on the host. What takes more runs is computed when first needed, and kept."""
 
-    Rows are mapped to points on the host, so that no compiled program depends on their number.
-    Held-out evidence costs `N_FOLDS` more runs: it is gathered when first needed, and kept.
-    """
+    def __init__(
+        self,
+        scene: Scene,
+        evidence: np.ndarray,
+        weight: np.ndarray,
+        class_prior: np.ndarray | None,
+        true_distances: bool,
+    ) -> None:
+        rows, dtype = np.flatnonzero(has_evidence(evidence) & (weight > 0)), float_type()
+        self.scene = scene
+        self.given_prior = None if class_prior is None else class_prior.astype(dtype)
+        self.plan = Plan(bool(np.count_nonzero(evidence[rows]) > len(rows)), true_distances)
+        given = rows.astype(np.int32), evidence[rows].astype(dtype), weight[rows].astype(dtype)
+        with elapsed_time("fit"):
+            found = _fit_on_device(scene, *given, self.given_prior, plan=self.plan)
+            found = jax.device_get((*found, scene.point, scene.links.mass))
+        order, self.labels, self.result, self.point, self.mass = found
+        self.rows = rows[order]
+        report_convergence(self.result.converged, "The fit did not converge.")
 
-    def __init__(self, cover: Cover, evidence: np.ndarray, class_prior: np.ndarray | None) -> None:
-        if on_cpu():  # NumPy has finished before this would have compiled.
-            self.links = jax.device_put(link_points(jax.device_get(cover)))
-        else:
-            self.links = _link_points(cover.without_rows())
-        self.point = np.asarray(cover.rows.point)
-        rows = np.flatnonzero(has_evidence(evidence))
-        # Points come in a canonical order, so nothing below depends on the order of the rows.
-        self.labelled_rows = rows[np.argsort(self.point[rows], kind="stable")]
-        self.labelled_points = self.point[self.labelled_rows]
-        self.evidence = evidence[self.labelled_rows]
-        self.given_prior = class_prior
-
-        self.result = self._run(np.ones(len(rows), bool))
-        self.probs = np.array(self.result.probs)
-        posteriors = posterior(self.probs[self.labelled_points], self.evidence)
-        points, first, copies = np.unique(
-            self.labelled_points, return_index=True, return_counts=True
+        result, labels = self.result, self.labels
+        share = (
+            (self.mass * result.reached) @ result.probs
+            if result.fitted
+            else result.cover.class_prior
         )
-        self.probs[points] = np.add.reduceat(posteriors, first) / copies[:, None]
+        self.class_prior = normalised(
+            np.asarray(share if class_prior is None else class_prior, float)
+        )
+        self.probs = np.where(result.reached[:, None], result.probs, self.class_prior.astype(dtype))
+        # Evidence at one point is pooled: equal rows with different labels share an answer.
+        self.labelled_points, self._place = np.unique(labels.point, return_inverse=True)
+        self.posteriors = posterior(self.probs[labels.point], labels.evidence)
+        # Labels can be noisy, so they are not certain for an unlabelled copy of their row.
+        copies = self.pooled() + TUNED.prior_rows * self.probs[self.labelled_points]
+        self.probs[self.labelled_points] = normalised(copies)
+
+    def pooled(self, shown: Any = 1) -> np.ndarray:
+        """The weight that the `shown` labels give to each class, at each labelled point."""
+        weighted = (shown * self.labels.weight)[:, None] * self.posteriors
+        return segment_sums(weighted, self._place, len(self.labelled_points))
+
+    def transduction(self) -> np.ndarray:
+        """The index of each row's likeliest class."""
+        winners = self.winners(self.probs)[self.point]
+        winners[self.rows] = self.winners(self.pooled())[self._place]
+        return winners
 
     def winners(self, probs: np.ndarray) -> np.ndarray:
         """The likeliest class of each row. Ties do not depend on how the classes are numbered."""
-        favoured = self.evidence == self.evidence.max(axis=1, keepdims=True)
+        evidence = self.labels.evidence
+        favoured = evidence == evidence.max(axis=1, keepdims=True)
         first_named = np.vstack([favoured, np.ones_like(favoured[0])]).argmax(axis=0)
         order = np.argsort(first_named, kind="stable")
         return order[probs[:, order].argmax(axis=1)]
 
     @functools.cached_property
     def held_out(self) -> HeldOut:
-        """What the default says of each label while it is hidden, with all rows kept."""
-        return self._hidden_in_turn(np.ones(len(self.evidence), bool))
+        """What the mixture says of each label while it is hidden, with all rows kept."""
+        result, tested = self.result, self.labels.fold >= 0
+        kept = result.held_out and result.hidden_probs.any(axis=1).sum() == tested.sum()
+        if (
+            kept
+            and len(result.hidden_probs) == len(tested)
+            and result.cover.reached[self.point].all()
+        ):
+            return self._held_out(result.hidden_probs, tested, 1)
+        return self._hidden_in_turn(1)
 
     @functools.cached_property
     def cross_examined(self) -> HeldOut:
@@ -68,27 +109,30 @@ class Transduction:
         A wrong label casts doubt on the right ones near it, but a refuted one may be right.
         """
         first = self.held_out
-        refuted = np.isin(self.labelled_rows, refuted_rows(first))
+        refuted = np.isin(self.rows, refuted_rows(first))
         if not refuted.any():
             return first
         return first._replace(probs=np.sqrt(first.probs * self._hidden_in_turn(~refuted).probs))
 
-    def _hidden_in_turn(self, trusted: np.ndarray) -> HeldOut:
-        fold = label_folds(self.labelled_points, self.evidence, N_FOLDS)
-        probs, tested = np.zeros(self.evidence.shape), fold >= 0
-        reached = tested.copy()
-        with progress_bar(N_FOLDS, "held-out labels") as bar:
-            for index in np.unique(fold[tested]):
-                hidden = fold == index
-                result, points = self._run(trusted & ~hidden), self.labelled_points[hidden]
-                probs[hidden], reached[hidden] = result.probs[points], result.reached[points]
-                bar.update()
-        # Labels are often drawn equally per class; the rows that they stand for are not.
-        evidence = self.evidence[tested]
-        per_class = self.result.class_prior / np.maximum(evidence.sum(axis=0), 1)
-        weight = evidence @ per_class + np.finfo(np.float32).tiny
+    def _hidden_in_turn(self, trusted: Any) -> HeldOut:
+        labels = self.labels._replace(weight=self.labels.weight * trusted)
+        with elapsed_time("held-out labels"):
+            found = _refit_on_device(
+                self.scene, labels, self.given_prior, self.result, plan=self.plan
+            )
+            return self._held_out(*jax.device_get(found), trusted)
+
+    def _held_out(self, probs: np.ndarray, reached: np.ndarray, trusted: Any) -> HeldOut:
+        labels, probs, reached = self.labels, probs.astype(float), reached.copy()
+        for hidden in labels.hidden(every_fold=True):
+            copies = self.pooled(trusted * ~hidden)[self._place[hidden]]
+            probs[hidden] = normalised(copies + TUNED.prior_rows * probs[hidden])
+        tested = labels.fold >= 0
+        weight = labels.importance(self.class_prior)[tested] + np.finfo(np.float32).tiny
         weight *= len(weight) / (weight.sum() or 1)
-        return HeldOut(self.labelled_rows[tested], evidence, probs[tested], reached[tested], weight)
+        return HeldOut(
+            self.rows[tested], labels.evidence[tested], probs[tested], reached[tested], weight
+        )
 
     @functools.cached_property
     def calibration(self) -> Calibration:
@@ -97,23 +141,19 @@ class Transduction:
 
     @functools.cached_property
     def calibrated(self) -> np.ndarray:
-        """Calibrated `probs`. Evidence still excludes classes, and islands keep the prior."""
-        probs = self.calibration(self.probs)
-        labelled = self.probs[self.labelled_points]
-        probs[self.labelled_points] = self.calibration(labelled, labelled > 0)
-        probs[~self.result.reached] = self.class_prior
+        """Calibrated `probs`, for an unlabelled row at each point. Islands keep the prior."""
+        return np.where(
+            self.result.reached[:, None], self.calibration(self.probs), self.class_prior
+        )
+
+    @functools.cached_property
+    def calibrated_labels(self) -> np.ndarray:
+        """The same for the rows with evidence, at each labelled point. Evidence excludes classes."""
+        own = normalised(self.pooled())
+        return self.calibration(own, own > 0)
+
+    def label_distributions(self) -> np.ndarray:
+        """Calibrated probabilities for each row."""
+        probs = self.calibrated[self.point]
+        probs[self.rows] = self.calibrated_labels[self._place]
         return probs
-
-    @property
-    def class_prior(self) -> np.ndarray:
-        prior = self.result.class_prior if self.given_prior is None else self.given_prior
-        return np.divide(prior, np.sum(prior, dtype=float))
-
-    def _run(self, shown: np.ndarray) -> Classification:
-        votes = np.zeros((len(self.links.mass), self.evidence.shape[1]), self.links.mass.dtype)
-        np.add.at(votes, self.labelled_points[shown], self.evidence[shown])
-        estimate = self.given_prior is None
-        prior = np.asarray(votes[0] if estimate else self.given_prior, votes.dtype)
-        result = _classify_points(self.links, votes, prior, estimate)
-        report_convergence(result.converged, f"Propagation took over {result.n_iter} steps.")
-        return jax.device_get(result)

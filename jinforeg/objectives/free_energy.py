@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jinforeg.numerics import normalised
+from jinforeg.loops import where_needed
+from jinforeg.numerics import decayed, namespace, normalised, ratio
 
 
 def free_energy(q: ArrayLike, log_p: ArrayLike, prior: ArrayLike) -> jax.Array:
@@ -74,22 +75,21 @@ def posterior(p: Any, evidence: Any) -> Any:
     return normalised(evidence * (p + np.finfo(np.float32).tiny ** 0.5))
 
 
-def annealed_e_step(
-    log_p: jax.Array, log_prior: jax.Array, beta: ArrayLike, axis: int = -1
-) -> tuple[jax.Array, jax.Array]:
+def annealed_e_step(log_p: Any, log_prior: Any, beta: Any, axis: int = -1) -> tuple[Any, Any]:
     """`q` proportional to `prior * p^beta`, and each row's loss `-log(sum_y prior p^beta) / beta`.
 
     `beta = 0` is the Naive model and `beta = 1` is EM. The loss has gradient `-q` in `log_p`,
     which must be finite. Classes lie along `axis`.
     """
+    xp = namespace(log_p)
+    constant = jax.lax.stop_gradient if xp is jnp else np.asarray
     log_joint = log_prior + beta * log_p
-    peak = jax.lax.stop_gradient(log_joint.max(axis, keepdims=True))
-    joint = jnp.exp(log_joint - peak)
+    peak = constant(log_joint.max(axis, keepdims=True))
+    joint = decayed(log_joint - peak)
     total = joint.sum(axis, keepdims=True)
     q = joint / total
-    annealed = (jnp.log(total) + peak).squeeze(axis) / jnp.where(beta == 0, 1, beta)
-    naive = (jax.lax.stop_gradient(q) * log_p).sum(axis)
-    return q, -jnp.where(beta == 0, naive, annealed)
+    annealed = ratio((xp.log(total) + peak).squeeze(axis), beta)
+    return q, -where_needed(beta == 0, lambda: (constant(q) * log_p).sum(axis), annealed)
 
 
 def normalised_log(prior: ArrayLike) -> jax.Array:

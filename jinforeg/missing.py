@@ -1,0 +1,26 @@
+"""The ways in which people write that a value is missing."""
+
+from typing import Any
+
+import numpy as np
+
+# What readers of tables take for a gap, and what people type for one. Any may also be a real name.
+SPELLINGS = frozenset(
+    {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "none", "null", "nil"}
+    | {"?", "??", "-", "--", ".", "missing", "unknown", "unlabelled", "unlabeled"}
+)
+
+
+def is_gap(value: Any) -> bool:
+    """Whether `value` can only mean that there is none: `None`, NaN, `pd.NA`, NaT or blank text."""
+    if isinstance(value, str | bytes):
+        return not value.strip()
+    # NaN differs from itself, and pd.NA answers every comparison with pd.NA.
+    same = value == value
+    return value is None or not (same is True or same is np.True_)
+
+
+def looks_missing(value: Any) -> bool:
+    """Whether `value` is text that often stands for a gap."""
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    return isinstance(text, str) and text.strip().casefold() in SPELLINGS

@@ -1,0 +1,132 @@
+"""What `InfoRegClassifier` knows of the rows before it sees a label: links, and views for models."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jinforeg.covers.assemble import membership_matrix
+from jinforeg.covers.cover import Cover
+from jinforeg.features.maps import (
+    Directions,
+    Projection,
+    Ranks,
+    Scaled,
+    Squares,
+    Standardised,
+    nystrom,
+    principal_axes,
+)
+from jinforeg.few_labels.links import Links, link_points
+from jinforeg.loops import over_blocks, repeat, updated
+from jinforeg.mixture.members import Member, Sources, View
+from jinforeg.numerics import namespace, ratio
+from jinforeg.settings import TUNED
+
+# Points that stand for all, in fitting views and as the Gaussians' unlabelled rows.
+SAMPLE_POINTS, SAMPLE_PER_CLASS = 2048, 20
+# Later steps move the smoothed features too little to matter.
+SMOOTHING_STEPS = 6
+
+# The cover is one more member, with a prior of 1. Views of unit variance make one L2 weight do.
+MEMBERS = (
+    Member("maxent", "smoothed", 0.05, prior=2, sharpness=2),
+    Member("gaussian", "smoothed_leading", 0.5, prior=2),
+    Member("maxent", "linear", 0.05, sharpness=2),
+    Member("gaussian", "leading", 0.5),
+    Member("diagonal", "squares", 0.1),
+    Member("maxent", "rbf", 0.05),
+    Member("maxent", "laplace", 0.03, sharpness=2),
+    Member("gaussian", "other_scale", 0.05, prior=0.5),
+)
+
+
+class Scene(NamedTuple):
+    """Each of the `sources` has a row for each point of the cover."""
+
+    links: Links
+    point: Any  # each row's point
+    row: Any  # a row of each point
+    sample: Any  # points, evenly spaced by mass
+    sources: Sources
+    views: dict[str, View]
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for member in MEMBERS if member.view in self.views]
+
+
+def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
+    """The scene of a cover, and of its rows' `scaled` features, if there are any.
+
+    `raw` holds the features before scaling, or is `None` if they were not scaled.
+    """
+    xp, point = namespace(cover.mass), cover.rows.point
+    rows = xp.arange(len(point), dtype=point.dtype)
+    row = updated(xp.zeros(len(cover.mass), point.dtype), point[::-1], rows[::-1])
+    size = min(max(SAMPLE_POINTS, SAMPLE_PER_CLASS * n_classes), len(point))
+    below = xp.cumsum(cover.mass, dtype=float if xp is np else None)
+    sample = xp.searchsorted(below, (xp.arange(size) + 0.5) / size * below[-1]).astype(point.dtype)
+    links = link_points(cover)
+    if scaled is None:
+        return Scene(links, point, row, sample, {}, {})
+
+    sources, rank = {"scaled": scaled[row]}, max(TUNED.components, 2 * n_classes)
+    views = _plain_views(sources, sample, rank)
+    sources["base"] = over_blocks(lambda rows: views["base"](sources, rows), xp.arange(len(row)))
+    sources["smoothed"] = _smoothed(cover, sources["base"])
+    base, smoothed = View("base"), View("smoothed", (Directions(),))
+    smoothed = smoothed.then(Standardised.fit(smoothed(sources, sample), each=False))
+
+    def leading(view: View) -> View:
+        features, count = view(sources, sample), max(TUNED.components // 2, 2 * n_classes)
+        if features.shape[1] <= count:
+            return view
+        return view.then(
+            Projection(principal_axes(features - features.mean(axis=0)[None])[:, -count:])
+        )
+
+    views |= {"smoothed": smoothed, "smoothed_leading": leading(smoothed), "leading": leading(base)}
+    views["squares"] = views["leading"].then(Squares())
+    views["rbf"] = base.then(*nystrom(base(sources, sample), "sqeuclidean"))
+    if scaled.shape[1] <= TUNED.components and not scipy.sparse.issparse(scaled):
+        ranks = base.then(Ranks.fit(base(sources, sample)))
+        views["laplace"] = ranks.then(*nystrom(ranks(sources, sample), "cityblock"))
+        # Whether the columns share a unit was a guess, so one member takes the other side.
+        sources["raw"] = sources["scaled"] if raw is None else raw[row]
+        views["other_scale"] = View("raw", (Standardised.fit(sources["raw"][sample], raw is None),))
+    return Scene(links, point, row, sample, sources, views)
+
+
+def _plain_views(sources: Sources, sample: Any, rank: int) -> dict[str, View]:
+    """All the features, and at most `rank` that stand for them, each with unit variance in all."""
+    features = sources["scaled"][sample]
+    if scipy.sparse.issparse(features):
+        linear = View("scaled", (Scaled.unit(features),))
+    else:
+        linear = View("scaled", (Standardised.fit(features, each=False),))
+        if features.shape[1] <= rank:
+            return {"linear": linear, "base": linear}
+    base = linear.then(Projection.principal(linear(sources, sample), rank))
+    return {
+        "linear": linear,
+        "base": base.then(Standardised.fit(base(sources, sample), each=False)),
+    }
+
+
+def _smoothed(cover: Cover, features: Any) -> Any:
+    """Personalised PageRank of the features: each point is drawn to the mean of its regions."""
+    xp = namespace(features)
+    means: Callable = cover.region_means
+    sums: Callable = cover.point_sums
+    if xp is np:
+        matrix = membership_matrix(cover, weighted=True).astype(features.dtype)
+        means, sums = matrix.dot, matrix.T.dot
+
+    def spread(u: Any) -> Any:
+        return means(u) + sums(u) if cover.centred else sums(means(u))
+
+    factor = ratio(TUNED.smoothing, spread(xp.ones_like(features[:, :1])))
+    own = (1 - TUNED.smoothing) * features
+    return repeat(SMOOTHING_STEPS, lambda _, u: factor * spread(u) + own, features)
