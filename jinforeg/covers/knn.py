@@ -1,17 +1,25 @@
 """One region around each row, holding its nearest neighbours."""
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
 from jinforeg.checks import check_count
 from jinforeg.covers.assemble import Layout, assemble, check_size
+from jinforeg.covers.clumps import (
+    NEAREST,
+    WIDEST_CLUMP,
+    distance_profile,
+    probe_points,
+    squared_noise,
+)
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.geometry import neighbour_weight
 from jinforeg.covers.neighbours import Neighbours, NeighbourSearch
 from jinforeg.covers.points import Points, metric_points
 from jinforeg.features.checking import check_mass
-from jinforeg.features.rows import listed_matrix, squared_distances, squared_scale
+from jinforeg.features.rows import listed_matrix, squared_distances
 from jinforeg.numerics import float_type
 from jinforeg.types import MatrixLike, Metric
 
@@ -27,8 +35,8 @@ def knn_cover(
 ) -> Cover:
     """One region per row: the row and its `k` nearest other rows (section 3.3).
 
-    Equal rows are one point, and so is a clump of more than `k` nearly equal rows, which would
-    otherwise fill its own regions and be cut off.
+    Equal rows are one point, and so are noisy copies of a row, which would otherwise fill each
+    other's regions and be cut off.
 
     Args:
         X: Features `(n, d)`, dense or SciPy sparse.
@@ -72,27 +80,25 @@ def knn_cover(
 
 
 def _merge_clumps(points: Points, neighbours: Neighbours) -> Points:
-    """Make one point of each group of whole regions that is far smaller than the usual spacing."""
-    indices, squared = neighbours
+    """Make one point, at their mean, of each clump of noisy copies."""
+    X, (indices, squared) = points.features, neighbours
     n_points, k = len(indices), indices.shape[1] - 1
-    if k == 0:
+    if n_points <= NEAREST:
         return points
-    # Even on a line, k rows fall this close by chance less than once in 100,000 regions.
-    closeness = min(1e-2, 1e-5 ** (1 / k))
-    # Where clumps are the rule, the spacing that the rows would have on a line stands in.
-    line_spacing = squared_scale(points.features) * (k / n_points / 10) ** 2
-    tolerance = closeness**2 * max(np.quantile(squared[:, -1], 0.75), line_spacing)
-    tiny = squared[:, -1] < tolerance
-    if not tiny.any():
+    profile = distance_profile(X, probe_points(squared[:, -1], n_points))
+    noise = squared_noise(profile, n_points, k)
+    if not noise:
         return points
 
-    links = listed_matrix(indices.copy(), np.repeat(tiny, k + 1), n_points)
+    links = listed_matrix(indices.copy(), squared <= noise, n_points)
     links.eliminate_zeros()
     group = connected_components(links, directed=False)[1]
     own = np.arange(n_points)
     leader = np.unique(group, return_index=True)[1][group]
-    # A dense area can chain tiny regions together without being a clump.
-    wide = squared_distances(points.features, own, points.features, leader) > 16 * tolerance
-    leader = np.where(np.isin(group, group[wide]), own, leader)
-    kept, place = np.unique(leader, return_inverse=True)
-    return points if len(kept) == n_points else Points(points.features[kept], place[points.of_row])
+    wide = squared_distances(X, own, X, leader) > WIDEST_CLUMP**2 * noise
+    kept, place = np.unique(np.where(np.isin(group, group[wide]), own, leader), return_inverse=True)
+    if len(kept) == n_points:
+        return points
+    rows = np.bincount(points.of_row)
+    shares = scipy.sparse.csr_array((rows / np.bincount(place, rows)[place], (place, own)))
+    return Points((shares @ X).astype(X.dtype), place[points.of_row])

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from sklearn.preprocessing import normalize
 
 from jinforeg.checks import check_choice
 from jinforeg.features.checking import check_features
-from jinforeg.features.rows import BLOCK_ENTRIES, Features, blocks, inverse_permutation
+from jinforeg.features.rows import BLOCK_ENTRIES, Features, blocks, inverse_permutation, unit_rows
 from jinforeg.types import Metric
 
 
@@ -25,7 +24,7 @@ def metric_points(X: Any, metric: Metric = "euclidean") -> Points:
     X = check_features(X[:, None] if getattr(X, "ndim", 2) == 1 else X)
     if scipy.sparse.issparse(X) and X.shape[0] * X.shape[1] <= max(8 * X.nnz, BLOCK_ENTRIES):
         X = X.toarray()  # Hardly larger, and open to the faster searches.
-    return distinct_rows(normalize(X) if metric == "cosine" else X)
+    return distinct_rows(unit_rows(X) if metric == "cosine" else X)
 
 
 def distinct_rows(X: Features) -> Points:

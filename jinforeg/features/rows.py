@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jinforeg.numerics import namespace, ratio
+
 # A float64 array or a CSR array.
 Features = Any
 # Entries in one block of host work: large enough for NumPy, small enough for the cache.
@@ -39,6 +41,25 @@ def middle(X: np.ndarray) -> np.ndarray:
 def squared_norms(X: Features) -> np.ndarray:
     """The squared length of each row."""
     return X.multiply(X).sum(axis=1) if scipy.sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+
+
+def unit_rows(X: Features) -> Features:
+    """`X` with rows of length one, however small or large they were. Zero rows stay zero.
+
+    It takes NumPy, SciPy sparse and JAX arrays, and returns a new one of the same kind.
+    """
+    if scipy.sparse.issparse(X):
+        X = scipy.sparse.csr_array(X, dtype=float, copy=True)
+        counts = np.diff(X.indptr)
+        X.data = ratio(X.data, np.repeat(abs(X).max(axis=1).toarray(), counts))
+        X.data = ratio(X.data, np.repeat(np.sqrt(squared_norms(X)), counts))
+        return X
+    xp = namespace(X)
+    # Dividing by the largest entry first keeps the squares in range.
+    X = ratio(X, xp.maximum(X.max(axis=1), -X.min(axis=1))[:, None])
+    squared = squared_norms(X) if xp is np else (X * X).sum(axis=1)
+    X /= xp.sqrt(squared + (squared == 0))[:, None]
+    return X
 
 
 def squared_scale(X: Features) -> float:

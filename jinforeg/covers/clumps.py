@@ -1,0 +1,86 @@
+"""Find noisy copies of rows, which would fill each other's regions and be cut off.
+
+Seen from a copy, the sorted distances to all points jump where its clump ends. A few probe points
+give the size of that noise, and points that are closer than it become one.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jinforeg.features.rows import Features, blocks, middle, row_entries, squared_norms
+from jinforeg.numerics import dense, namespace
+
+# Enough probes to see clumps that hold a twentieth of the rows.
+N_PROBES = 64
+# A jump is at least this ratio of distances. The shells of a lattice are up to 1.42 apart.
+LEAST_JUMP = 1.5
+# It is also one that evenly scattered points make with a chance of exp(-7), one in a thousand.
+SURPRISE = 7.0
+# The nearest points that give the data's dimension. Larger clumps must also leave this many points.
+NEAREST = 12
+# Clumps are copies if there are this many, and they take this share of all regions' members.
+# Fewer are clusters, and rarer ones do no harm.
+MANY_CLUMPS, HARMFUL_SHARE = 50, 0.05
+# Even a lone clump is copies if it fills a region and is this much smaller than the usual spacing.
+LONE_JUMP = 100.0
+# Points that chain on beyond this many times the noise are a dense area, not a clump.
+WIDEST_CLUMP = 4.0
+
+
+def probe_points(reach: Any, n_points: Any) -> Any:
+    """Points at even ranks of `reach`, their regions' size, from the tightest on."""
+    xp = namespace(reach)
+    step = xp.arange(N_PROBES)
+    rank = step * (n_points // N_PROBES) + step * (n_points % N_PROBES) // N_PROBES
+    return xp.argsort(reach, stable=True)[rank]
+
+
+def distance_profile(X: Features, probes: np.ndarray) -> np.ndarray:
+    """The `profile` of `squared_noise` on the host, in any case above the products' rounding."""
+    centre = None if scipy.sparse.issparse(X) else middle(X).astype(float)
+    queries = X[probes] if centre is None else X[probes] - centre
+    lengths = squared_norms(queries)[:, None]
+    floor = 1e-13 * (lengths + np.median(lengths)) + np.finfo(float).tiny
+    profile = np.empty((len(probes), X.shape[0]))
+    for rows in blocks(X.shape[0], max(row_entries(X), len(probes)) / 2):
+        block = X[rows] if centre is None else X[rows] - centre
+        squared = dense(-2 * queries @ block.T)
+        squared += lengths
+        squared += squared_norms(block)
+        np.maximum(squared, floor, out=profile[:, rows])
+    profile.sort(axis=1)
+    return profile[:, 1:]
+
+
+def squared_noise(profile: Any, n_points: Any, k: int) -> Any:
+    """The squared distance within which points are copies; zero if the data has none.
+
+    `profile` has each probe's sorted squared distances to the other points. They are positive,
+    and past the last point they repeat.
+    """
+    xp = namespace(profile)
+    inner, outer = profile[:, :-1], profile[:, 1:]
+    rank = xp.arange(1, profile.shape[1], dtype=profile.dtype)[None, :]
+    # In D dimensions, rank * log(outer / inner) is exponential with mean 2 / D (Levina and Bickel).
+    steps = rank[:, :NEAREST] * (xp.log(outer[:, :NEAREST]) - xp.log(inner[:, :NEAREST]))
+    usual_step = (steps.sum(axis=1) - steps.max(axis=1)).mean() / max(steps.shape[1] - 1, 1)
+    jumps = inner < outer * xp.minimum(xp.exp(-SURPRISE * usual_step / rank), LEAST_JUMP**-2)
+    first, jumped = jumps.argmax(axis=1), jumps.any(axis=1)
+    probe, copies = xp.arange(len(profile)), (first + 1).astype(profile.dtype)
+    extent, gap = inner[probe, first], outer[probe, first]
+
+    small = jumped & (copies * NEAREST < n_points)
+    spacing = xp.where(small, gap, profile[:, min(k, profile.shape[1]) - 1])
+    usual_spacing = xp.sort(spacing)[3 * len(spacing) // 4]
+    clumped = small & (LEAST_JUMP**2 * extent < usual_spacing)
+    n_clumps = n_points * (clumped / (copies + 1)).mean()
+    share = (clumped * xp.minimum(copies / k, 1)).mean()
+    common = clumped & (n_clumps >= MANY_CLUMPS) & (share >= HARMFUL_SHARE)
+    # Among all points of a line, a few do fall that close by chance.
+    closeness = xp.minimum(xp.exp(-2 * SURPRISE / copies), 1 / LONE_JUMP)
+    lone = jumped & (copies >= k) & (extent < closeness**2 * usual_spacing)
+    # The widest tenth may be real clusters.
+    usual_extent = xp.sort(xp.where(common, extent, 0))[-1 - common.sum() // 10]
+    return xp.maximum(usual_extent, xp.where(lone, extent, 0).max())
