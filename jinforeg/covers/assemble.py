@@ -9,7 +9,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from jinforeg.covers.cover import Cover, RowMap, mass_shares, with_weights
-from jinforeg.covers.geometry import Geometry
+from jinforeg.covers.geometry import RELATIVE_VARIANCE_FLOOR, Geometry
 from jinforeg.covers.sparse import pack_rows
 from jinforeg.devices import pad_rows, padded_size
 from jinforeg.features.rows import (
@@ -25,8 +25,8 @@ from jinforeg.numerics import float_type, ratio
 
 # A cover this large takes about 6 GB to build.
 MAX_MEMBERSHIPS = 60_000_000
-# V_Q is at least this times the data's squared scale: float32 resolves nothing smaller.
-RELATIVE_VARIANCE_FLOOR = 1e-12
+# The most distances between members that stand in for sparse features (half a gigabyte).
+MAX_MEMBER_PAIRS = 1 << 27
 
 
 class Layout(NamedTuple):
@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     features: Features
     squared_distance: np.ndarray  # from the centre, per membership
     edges: dict[str, Any]  # the fields of `Geometry` that say where regions end
+    nominal_distance: np.ndarray | None = None  # what those see, if not `squared_distance`
 
 
 def check_size(memberships: float, remedy: str) -> None:
@@ -88,17 +89,22 @@ def assemble(
 
     geometry = None
     if layout is not None:
-        X = layout.features
+        X, sparse = layout.features, scipy.sparse.issparse(layout.features)
         rank = np.arange(membership.nnz, dtype=np.int32)
         rank -= np.repeat(membership.indptr[:-1], np.diff(membership.indptr))
         fields: dict[str, Any] = {
-            "features": None
-            if scipy.sparse.issparse(X)
-            else pad_rows((X - middle(X)).astype(dtype)[point_order], point_size),
+            "features": None if sparse else _centred(X, point_order, point_size, dtype),
             "variance_floor": dtype.type(RELATIVE_VARIANCE_FLOOR * squared_scale(X)),
         }
+        longest = int(rank.max()) + 1
+        if sparse and region_size * longest**2 <= MAX_MEMBER_PAIRS:
+            between = _between_members(membership[region_order], X, longest).astype(dtype)
+            fields["between_members"] = pad_rows(between, region_size)
         if layout.edges:
-            fields["squared_distance"] = slotted(layout.squared_distance)
+            nominal = layout.nominal_distance
+            fields["squared_distance"] = slotted(
+                layout.squared_distance if nominal is None else nominal
+            )
             fields["rank"] = slotted(rank, np.int32, -1)
         geometry = Geometry(**fields, **layout.edges)
 
@@ -143,14 +149,40 @@ def _variance(membership: scipy.sparse.csr_array, mass: np.ndarray, at: Layout) 
     """`V_Q` as the mean squared distance from the centre, less that of the region's mean."""
     held = membership.data * mass[membership.indices]
     total = np.repeat(membership @ mass, np.diff(membership.indptr))
-    weight = _with_data(membership, ratio(held, total))
-    variance = np.add.reduceat(weight.data * at.squared_distance, weight.indptr[:-1])
+    share = ratio(held, total)
+    variance = np.add.reduceat(share * at.squared_distance, membership.indptr[:-1])
+    weight = _with_data(membership, share.astype(at.features.dtype, copy=False))
     centres = membership.indices[membership.indptr[:-1]]
     for regions in blocks(len(variance), row_entries(at.features) / 8):
         variance[regions] -= squared_norms(
             weight[regions] @ at.features - at.features[centres[regions]]
         )
     return np.maximum(variance, RELATIVE_VARIANCE_FLOOR * squared_scale(at.features))
+
+
+def _centred(X: np.ndarray, order: np.ndarray, size: int, dtype: np.dtype) -> np.ndarray:
+    """The rows of `X` in this order, less their middle, and padded."""
+    centre, padded = middle(X), np.zeros((size, X.shape[1]), dtype)
+    for rows in blocks(*X.shape):
+        np.subtract(X.take(order[rows], axis=0), centre, out=padded[: len(X)][rows])
+    return padded
+
+
+def _between_members(membership: scipy.sparse.csr_array, X: Features, longest: int) -> np.ndarray:
+    """The squared distances between each region's members, which are sparse rows of `X`."""
+    products = np.zeros((membership.shape[0], longest, longest))
+    for regions in blocks(len(products), longest * row_entries(X) * 4):
+        block = membership[regions]
+        region = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
+        rank, rows = np.arange(block.nnz) - block.indptr[region], X[block.indices]
+        # With columns of its own for each region, the product has only pairs within a region.
+        columns = np.repeat(region, np.diff(rows.indptr)) * X.shape[1] + rows.indices
+        columns = np.unique(columns, return_inverse=True)[1]
+        rows = scipy.sparse.csr_array((rows.data, columns, rows.indptr), (block.nnz, rows.nnz + 1))
+        pairs = (rows @ rows.T).tocoo()
+        products[regions][region[pairs.row], rank[pairs.row], rank[pairs.col]] = pairs.data
+    lengths = np.einsum("ijj->ij", products)
+    return np.maximum(lengths[:, :, None] + lengths[:, None, :] - 2 * products, 0)
 
 
 def _check_range(variance: np.ndarray, dtype: np.dtype) -> None:

@@ -8,8 +8,17 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse.csgraph import connected_components
 
-from jinforeg.features.rows import Features, blocks, middle, row_entries, squared_norms
+from jinforeg.features.rows import (
+    Features,
+    blocks,
+    listed_matrix,
+    middle,
+    row_entries,
+    squared_distances,
+    squared_norms,
+)
 from jinforeg.numerics import dense, namespace
 
 # Enough probes to see clumps that hold a twentieth of the rows.
@@ -29,6 +38,23 @@ LONE_JUMP = 100.0
 WIDEST_CLUMP = 4.0
 
 
+def clump_leaders(X: Features, indices: np.ndarray, squared: np.ndarray) -> np.ndarray:
+    """The first point of each point's clump, from the neighbours of distinct points on the host."""
+    n_points, own = len(indices), np.arange(len(indices))
+    if n_points <= NEAREST:
+        return own
+    profile = _profile(X, probe_points(squared[:, -1], n_points))
+    noise = squared_noise(profile, n_points, indices.shape[1] - 1)
+    if not noise:
+        return own
+    links = listed_matrix(indices.copy(), squared < noise, n_points)
+    links.eliminate_zeros()
+    group = connected_components(links, directed=False)[1]
+    leader = np.unique(group, return_index=True)[1][group]
+    wide = squared_distances(X, own, X, leader) > WIDEST_CLUMP**2 * noise
+    return np.where(np.isin(group, group[wide]), own, leader)
+
+
 def probe_points(reach: Any, n_points: Any) -> Any:
     """Points at even ranks of `reach`, their regions' size, from the tightest on."""
     xp = namespace(reach)
@@ -37,12 +63,19 @@ def probe_points(reach: Any, n_points: Any) -> Any:
     return xp.argsort(reach, stable=True)[rank]
 
 
-def distance_profile(X: Features, probes: np.ndarray) -> np.ndarray:
-    """The `profile` of `squared_noise` on the host, in any case above the products' rounding."""
+def profile_floor(squared_lengths: Any) -> Any:
+    """The least squared distance that float64 products resolve, for probes this far out."""
+    xp = namespace(squared_lengths)
+    typical = xp.sort(squared_lengths, axis=0)[len(squared_lengths) // 2][None, :]
+    return 1e-13 * (squared_lengths + typical) + np.finfo(squared_lengths.dtype).tiny
+
+
+def _profile(X: Features, probes: np.ndarray) -> np.ndarray:
+    """The `profile` of `squared_noise` on the host."""
     centre = None if scipy.sparse.issparse(X) else middle(X).astype(float)
     queries = X[probes] if centre is None else X[probes] - centre
     lengths = squared_norms(queries)[:, None]
-    floor = 1e-13 * (lengths + np.median(lengths)) + np.finfo(float).tiny
+    floor = profile_floor(lengths)
     profile = np.empty((len(probes), X.shape[0]))
     for rows in blocks(X.shape[0], max(row_entries(X), len(probes)) / 2):
         block = X[rows] if centre is None else X[rows] - centre
@@ -83,4 +116,5 @@ def squared_noise(profile: Any, n_points: Any, k: int) -> Any:
     lone = jumped & (copies >= k) & (extent < closeness**2 * usual_spacing)
     # The widest tenth may be real clusters.
     usual_extent = xp.sort(xp.where(common, extent, 0))[-1 - common.sum() // 10]
-    return xp.maximum(usual_extent, xp.where(lone, extent, 0).max())
+    # The farthest copy is inside, whatever the rounding.
+    return 1.001 * xp.maximum(usual_extent, xp.where(lone, extent, 0).max())

@@ -1,6 +1,7 @@
 """The `Cover` pytree: regions over points, their weights, and the two sparse products."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -173,12 +174,12 @@ class Cover:
         """
         geometry = self._geometry_with("radius", "with_radius needs a radius_cover.")
         if not geometry.soft:
-            radius = forbid_gradient(radius, _HARD_EDGES.format("radius"))
+            radius = forbid_gradient(radius, HARD_EDGES.format("radius"))
         radius = jnp.asarray(radius, self.mass.dtype)
         valid = (radius >= 0) & (radius <= geometry.built_radius)
         message = "radius must lie between 0 and the radius that the cover was built with."
         geometry = dataclasses.replace(geometry, radius=_checked(radius, valid, message))
-        return _reshaped(self, geometry)
+        return reshaped(self, geometry)
 
     def with_k(self, k: ArrayLike) -> Self:
         """The neighbour cover at a `k` up to the built one, which may be traced.
@@ -193,7 +194,7 @@ class Cover:
         k = jnp.asarray(forbid_gradient(k, "k is discrete: it has no gradient."), self.mass.dtype)
         valid = (k >= 1) & (k <= geometry.built_k)
         message = "k must lie between 1 and the k that the cover was built with."
-        return _reshaped(self, dataclasses.replace(geometry, k=_checked(k, valid, message)))
+        return reshaped(self, dataclasses.replace(geometry, k=_checked(k, valid, message)))
 
     def with_features(self, X: ArrayLike) -> Self:
         """The same candidate members, weighted by their distances in new, traced features.
@@ -206,12 +207,12 @@ class Cover:
         """
         geometry = self._geometry_with("squared_distance", "This cover has no features to move.")
         if not geometry.soft:
-            X = forbid_gradient(X, _HARD_EDGES.format("features"))
+            X = forbid_gradient(X, HARD_EDGES.format("features"))
         X = jnp.asarray(X, self.mass.dtype)
         if X.ndim != 2 or len(X) != self.n_rows:
             raise ValueError(f"X has shape {X.shape}, but the cover has {self.n_rows} rows.")
         features = self.to_points(X - X.mean(axis=0, keepdims=True))
-        return _reshaped(self, geometry.moved(self.members, features))
+        return reshaped(self, geometry.moved(self.members, features))
 
     def _geometry_with(self, field: str, message: str) -> Geometry:
         if self.geometry is None or getattr(self.geometry, field) is None:
@@ -219,7 +220,7 @@ class Cover:
         return self.geometry
 
 
-_HARD_EDGES = "Hard region edges have no gradient in the {}. Build the cover with soft=True."
+HARD_EDGES = "Hard region edges have no gradient in the {}. Build the cover with soft=True."
 
 
 def mass_shares(mass: Any, point: Any, per_point: Any) -> Any:
@@ -256,7 +257,8 @@ def _checked(value: jax.Array, valid: jax.Array, message: str) -> jax.Array:
 
 
 @jax.jit
-def _reshaped(cover: Any, geometry: Geometry) -> Any:
+def reshaped(cover: Any, geometry: Geometry) -> Any:
+    """The cover with the memberships that `geometry` gives, and all that follows from them."""
     rule = neighbour_membership if geometry.radius is None else ball_membership
     return _remeasured(cover, geometry, rule(geometry, cover.members))
 
@@ -272,16 +274,20 @@ def _remeasured(cover: Any, geometry: Geometry | None, membership: jax.Array) ->
 
 @jax.jit
 def _reconnected(cover: Any) -> Any:
-    """Reweigh, and find the components by hooking and pointer jumping, in few rounds."""
     cover = with_weights(cover)
+    component = connected_labels(cover.least_nearby, len(cover.mass))
+    return dataclasses.replace(cover, component=component)
+
+
+def connected_labels(least_nearby: Callable[[jax.Array], jax.Array], size: int) -> jax.Array:
+    """The least node of each node's component, by hooking and pointer jumping, in few rounds."""
 
     def hook(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         root = state[0]
-        nearby = cover.least_nearby(root)
+        nearby = least_nearby(root)
         hooked = nearby.at[root].min(nearby)
         hooked = take(hooked, take(hooked, hooked))
         return hooked, (hooked != root).any()
 
-    start = jnp.arange(len(cover.mass), dtype=jnp.int32), jnp.array(True)
-    component = lax.while_loop(lambda state: state[1], hook, start)[0]
-    return dataclasses.replace(cover, component=component)
+    start = jnp.arange(size, dtype=jnp.int32), jnp.array(True)
+    return lax.while_loop(lambda state: state[1], hook, start)[0]

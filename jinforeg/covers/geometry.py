@@ -13,6 +13,8 @@ from jinforeg.types import pytree
 
 # The k-th neighbour keeps exp(-3), a twentieth, of the centre's weight.
 SOFT_DECAY = 3.0
+# V_Q is at least this times the data's squared scale: float32 resolves nothing smaller.
+RELATIVE_VARIANCE_FLOOR = 1e-12
 
 
 @pytree
@@ -25,6 +27,8 @@ class Geometry:
     # rank by that distance. Empty slots have distance 0 and rank -1.
     squared_distance: jax.Array | None = None
     rank: Any = None
+    # In place of sparse features: the squared distances between each region's members, by rank.
+    between_members: jax.Array | None = None
     radius: Any = None
     built_radius: Any = None
     k: Any = None
@@ -34,17 +38,31 @@ class Geometry:
     def variance(self, members: PackedRows, weight: jax.Array) -> jax.Array:
         """`V_Q`: the trace of each region's covariance."""
         if self.features is None:
-            raise ValueError("A cover of sparse features cannot be reshaped. Build a new one.")
+            return jnp.maximum(self._pair_variance(members, weight), self.variance_floor)
         means = members.product(weight, self.features)
         spread = members.sum_terms(_squared_gap, weight, self.features, means)
         return jnp.maximum(spread, self.variance_floor)
+
+    def _pair_variance(self, members: PackedRows, weight: jax.Array) -> jax.Array:
+        """Half the mean squared distance between two members."""
+        if self.between_members is None:
+            raise ValueError(
+                "This cover of sparse features has regions too large to be reshaped. "
+                "Use a smaller k or radius, or reduce the features with TruncatedSVD."
+            )
+        region = members.per_line(jnp.arange(members.n_rows))[None, :]
+        by_rank = jnp.zeros(self.between_members.shape[:2], weight.dtype)
+        by_rank = by_rank.at[region, self.rank].add(weight)
+        return (by_rank[:, :, None] * self.between_members * by_rank[:, None]).sum(axis=(1, 2)) / 2
 
     def moved(self, members: PackedRows, features: jax.Array) -> Self:
         """The geometry of the same members at new places."""
         centres = members.per_line(take(features, members.index[0, : members.n_rows]))
         gaps = jax.lax.map(lambda slot: _squared_gap(take(features, slot), centres), members.index)
         squared_distance = jnp.where(self.rank >= 0, gaps, 0)
-        return dataclasses.replace(self, features=features, squared_distance=squared_distance)
+        return dataclasses.replace(
+            self, features=features, squared_distance=squared_distance, between_members=None
+        )
 
 
 def inside_ball(squared_distance: Any, radius: Any) -> Any:

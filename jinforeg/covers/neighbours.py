@@ -1,22 +1,19 @@
-"""Nearest neighbours: a fast search proposes candidates, and exact distances rank them."""
+"""Nearest neighbours on the host: a fast search proposes them, and exact distances rank them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import faiss
 import numpy as np
 import scipy.sparse
-from scipy.spatial import KDTree
-from sklearn import config_context
-from sklearn.neighbors import NearestNeighbors
 
-from jinforeg.covers.device_search import DeviceSearch
-from jinforeg.devices import on_cpu
+from jinforeg.covers.scanning import KEY_ROUNDING, MAX_QUERIES, scan, with_norms
+from jinforeg.covers.tuning import Plan, tuned_plan
 from jinforeg.features.rows import (
     Features,
+    blocks,
+    listed_distances,
     middle,
-    sample_rows,
-    squared_distances,
     squared_norms,
     squared_scale,
 )
@@ -25,17 +22,18 @@ from jinforeg.progress import progress_bar
 
 # Up to this many features a k-d tree is exact and faster than any approximation.
 TREE_MAX_FEATURES = 6
-# Up to this many pairs, comparing them all takes less time than building an index.
-EXACT_MAX_PAIRS = 15_000**2
-# The index is tuned to this recall on a sample, so that the whole set stays above 99%.
-TARGET_RECALL = 0.995
+# Up to this many points, comparing all pairs takes little longer than an index would.
+EXACT_MAX_POINTS = 15_000
 # Candidates beyond k, among which exact distances settle ties and float32 errors.
 SPARE_CANDIDATES = 3
-# A float32 search is redone in float64 where its rounding is this large beside the k-th distance.
+# A float32 search is redone in a tree where its rounding is this large beside the k-th distance.
 MAX_RELATIVE_ROUNDING = 1e-3
-QUERY_BLOCK = 1 << 14
-# scikit-learn's default of 1024 takes gigabytes on sparse rows, and is slower.
-WORKING_MEGABYTES = 16
+# New queries need not lie as the points do, on which the index was tuned, so they look further.
+QUERY_REACH = 1.25
+# Searches see coordinates clipped at this many times the data's scale, so that squares are finite.
+FARTHEST = 1e15
+# A tree can take as long as all pairs, and Ctrl-C is seen only between its calls.
+TREE_CALL_ENTRIES = 1 << 30
 
 
 class Neighbours(NamedTuple):
@@ -48,60 +46,76 @@ class Neighbours(NamedTuple):
 class NeighbourSearch:
     """A search over fixed points. It is deterministic, and ties go to the lower index.
 
-    With `exact=False`, large dense searches on the CPU use an inverted index with at least 99%
-    recall; all others are exact.
+    With `exact=False`, searches among many dense points use an inverted index with at least 99%
+    recall; all others are exact. No answer depends on the other queries of its batch.
     """
 
     def __init__(self, points: Features, *, exact: bool = False) -> None:
         self.points = points
-        self.exact = exact
-        self._probes: dict[int, int] = {}
+        self._sparse = scipy.sparse.issparse(points)
+        self._low = not self._sparse and points.shape[1] <= TREE_MAX_FEATURES
+        self.exact = exact or self._sparse or self._low or points.shape[0] <= EXACT_MAX_POINTS
+        self._plans: dict[int, Plan] = {}
 
     def among_points(self, k: int) -> Neighbours:
         """Each point itself, then its `k` nearest others."""
-        return self._search(self.points, k + 1, own=True)
+        if self.exact:
+            return self._search(self.points, k + 1, own=True)
+        plan = tuned_plan(self._with_norms(), k + 1, SPARE_CANDIDATES, project=True)
+        cells, reach, components = plan
+
+        def propose(rows: np.ndarray) -> np.ndarray:
+            near = self._narrowed(self.points[rows]) if components is None else components[rows]
+            return cells.search(near, cells.cell[rows], reach)
+
+        return self._search(self.points, k + 1, True, propose, cells.order)
 
     def query(self, queries: Features, k: int) -> Neighbours:
-        """The `k` nearest points to each query."""
-        convert: Any = scipy.sparse.csr_array if scipy.sparse.issparse(self.points) else dense
-        return self._search(convert(queries), k, own=False)
+        """The `k` nearest points to each query. Distances too large for a float are infinite."""
+        queries = scipy.sparse.csr_array(queries) if self._sparse else dense(queries)
+        if self.exact:
+            return self._search(queries, k, own=False)
+        if k not in self._plans:
+            self._plans[k] = tuned_plan(self._with_norms(), k, SPARE_CANDIDATES, project=False)
+        cells, reach, _ = self._plans[k]
+        narrow = self._narrowed(queries)
+        home = cells.homes(narrow)
 
-    def _search(self, queries: Features, k: int, own: bool) -> Neighbours:
+        def propose(rows: np.ndarray) -> np.ndarray:
+            return cells.search(narrow[rows], home[rows], QUERY_REACH * reach)
+
+        return self._search(queries, k, False, propose, np.argsort(home, kind="stable"))
+
+    def _search(
+        self,
+        queries: Features,
+        k: int,
+        own: bool,
+        propose: Callable[[np.ndarray], np.ndarray] | None = None,
+        order: np.ndarray | None = None,
+    ) -> Neighbours:
+        """Rank the candidates of an index, taking queries in its `order`, or else of all pairs."""
         n_queries, n_points = queries.shape[0], self.points.shape[0]
         count = min(k + SPARE_CANDIDATES, n_points)
-        large = n_queries * n_points > EXACT_MAX_PAIRS
+        more = min(4 * count, n_points)
+        order = np.arange(n_queries) if order is None else order
+        exhaustive = self._in_tree if self._low else self._scan
         found = Neighbours(np.empty((n_queries, k), np.int32), np.empty((n_queries, k)))
         with progress_bar(n_queries, "neighbours") as bar:
-            for start in range(0, n_queries, QUERY_BLOCK):
-                rows = np.arange(start, min(start + QUERY_BLOCK, n_queries))
-                block = queries[start : start + QUERY_BLOCK]
-                candidates, rounding = self._candidates(block, count, large)
-                tied = self._rank(queries, rows, candidates, own, found)
-                reach = found.squared_distances[rows, -1]
-                unsure = (rounding > MAX_RELATIVE_ROUNDING * reach) | (candidates < 0).any(axis=1)
-                if self.exact or not large or self._has_tree:
-                    unsure |= tied & (count < n_points)
-                if (rows := rows[unsure]).size:
-                    candidates = self._in_float64(queries[rows], min(4 * count, n_points))
-                    self._rank(queries, rows, candidates, own, found)
-                bar.update(block.shape[0])
+            for start in range(0, n_queries, MAX_QUERIES):
+                rows = order[start : start + MAX_QUERIES]
+                block = queries[rows]
+                candidates = exhaustive(block, count) if propose is None else propose(rows)
+                last = self._rank(block, rows, candidates, own, found)
+                reach, rounding = found.squared_distances[rows, -1], self._rounding(block)
+                blurred = rounding > MAX_RELATIVE_ROUNDING * reach
+                # A tie, or a near one, may run on past the candidates.
+                tied = self.exact & (last - 4 * rounding <= reach * (1 + KEY_ROUNDING))
+                for unsure, again in ((blurred, self._in_tree), (tied & ~blurred, exhaustive)):
+                    if count < n_points and (redo := np.flatnonzero(unsure)).size:
+                        self._rank(block[redo], rows[redo], again(block[redo], more), own, found)
+                bar.update(len(rows))
         return found
-
-    def _candidates(
-        self, queries: Features, count: int, large: bool
-    ) -> tuple[np.ndarray, np.ndarray | float]:
-        """Likely neighbours, and the rounding error of the squared distances that chose them."""
-        if scipy.sparse.issparse(self.points) or self._has_tree:
-            return self._in_float64(queries, count), 0.0
-        narrow = self._narrowed(queries)
-        if not large:
-            candidates = faiss.knn(narrow, self._narrow, count)[1]
-        elif self.exact or not on_cpu():
-            candidates = self._on_device(narrow, count)
-        else:
-            candidates = self._index(count).search(narrow, count)[1]
-        lengths = squared_norms(narrow).astype(float) * self._frame[1] ** 2
-        return candidates, np.finfo(np.float32).eps * lengths
 
     def _rank(
         self,
@@ -111,80 +125,79 @@ class NeighbourSearch:
         own: bool,
         found: Neighbours,
     ) -> np.ndarray:
-        """Write these rows of `found`, and say where a tie may run on past the candidates."""
+        """Write these rows of `found`, and return the squared distance of each last candidate."""
         if own:
             absent = (candidates != rows[:, None]).all(axis=1)
             candidates[absent, -1] = rows[absent]
         candidates = np.sort(candidates, axis=1)
-        query = np.repeat(rows, candidates.shape[1])
-        squared = squared_distances(queries, query, self.points, candidates.ravel())
-        squared = squared.reshape(candidates.shape)
+        squared = listed_distances(queries, self.points, candidates)
         # Dropping the low bits keeps a tie a tie when the features are shifted or rescaled.
-        key = (squared.view(np.int64) + (1 << 25)) >> 26
+        key = (squared.view(np.int64) + (1 << 25)) >> 26 << 26
         if own:
-            key[candidates == rows[:, None]] = -1
-        order = np.argsort(key, axis=1, kind="stable")[:, : found.indices.shape[1]]
-        found.indices[rows] = np.take_along_axis(candidates, order, axis=1)
-        found.squared_distances[rows] = np.take_along_axis(squared, order, axis=1)
-        return np.take_along_axis(key, order[:, -1:], axis=1)[:, 0] == key.max(axis=1)
+            key[candidates == rows[:, None]] = -1 << 26
+        key |= np.arange(key.shape[1])
+        key.sort(axis=1)
+        order = key[:, : found.indices.shape[1]] & ((1 << 26) - 1)
+        order += np.arange(0, key.size, key.shape[1])[:, None]
+        found.indices[rows] = candidates.ravel()[order]
+        found.squared_distances[rows] = squared.ravel()[order]
+        return squared.ravel()[np.arange(0, key.size, key.shape[1]) + key[:, -1] % (1 << 26)]
 
-    def _in_float64(self, queries: Features, count: int) -> np.ndarray:
-        if self._has_tree:
-            workers = -1 if len(queries) > 1000 else 1  # Threads cost more than a few queries.
-            return self._tree.query(queries, count, workers=workers)[1].reshape(-1, count)
-        centre = None if scipy.sparse.issparse(queries) else self._frame[0]
-        points, queries = (X if centre is None else X - centre for X in (self.points, queries))
-        search = NearestNeighbors(algorithm="brute").fit(points)
-        with config_context(working_memory=WORKING_MEGABYTES):
-            return search.kneighbors(queries, count, return_distance=False)
+    def _rounding(self, queries: Features) -> np.ndarray:
+        """The error of the squared distances that chose each query's candidates."""
+        if self._sparse or self._low:
+            return np.zeros(queries.shape[0])
+        lengths = squared_norms(self._narrowed(queries)).astype(float)
+        return np.finfo(np.float32).eps * lengths * self._frame[1] ** 2
 
-    @property
-    def _has_tree(self) -> bool:
-        return not scipy.sparse.issparse(self.points) and self.points.shape[1] <= TREE_MAX_FEATURES
+    def _scan(self, queries: Features, count: int) -> np.ndarray:
+        return scan(self._narrowed(queries), self._right, count)
+
+    def _in_tree(self, queries: np.ndarray, count: int) -> np.ndarray:
+        """Exact candidates wherever the points lie, since a tree measures differences."""
+        step = MAX_QUERIES if self._low else max(TREE_CALL_ENTRIES // self.points.size, 64)
+        workers = -1 if len(queries) > 1000 else 1  # Threads cost more than a few queries.
+        found = [
+            self._tree.query(self._clipped(queries[start : start + step]), count, workers=workers)
+            for start in range(0, len(queries), step)
+        ]
+        return np.concatenate([indices.reshape(-1, count) for _, indices in found])
 
     @functools.cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(self.points)
+    def _tree(self) -> Any:
+        from scipy.spatial import KDTree  # Slow to import, and most searches do without.
+
+        return KDTree(self._clipped(self.points))
 
     @functools.cached_property
-    def _frame(self) -> tuple[np.ndarray, float]:
-        return middle(self.points), squared_scale(self.points) ** 0.5
+    def _frame(self) -> tuple[Any, float]:
+        return 0.0 if self._sparse else middle(self.points), squared_scale(self.points) ** 0.5
 
-    def _narrowed(self, X: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def _right(self) -> Features:
+        return self._with_norms()
+
+    def _with_norms(self) -> Features:
+        """`with_norms` of the narrowed points, without a second copy of them."""
+        if self._sparse:
+            return with_norms(self._narrowed(self.points))
+        right = np.empty((len(self.points), self.points.shape[1] + 1), np.float32)
+        for rows in blocks(*right.shape):
+            right[rows] = with_norms(self._narrowed(self.points[rows]))
+        return right
+
+    def _clipped(self, X: np.ndarray) -> np.ndarray:
+        centre, limit = self._frame[0].astype(float), self._frame[1] * FARTHEST**4
+        return np.clip(X, centre - limit, centre + limit)
+
+    def _narrowed(self, X: Features) -> Features:
+        """Rows in units of the points' scale; if dense, centred and in float32."""
         centre, scale = self._frame
-        limit = 1e15  # Its square is finite in float32.
-        return np.clip((X - centre) / scale, -limit, limit).astype(np.float32)
-
-    @functools.cached_property
-    def _narrow(self) -> np.ndarray:
-        starts = range(0, len(self.points), QUERY_BLOCK)
-        return np.concatenate([self._narrowed(self.points[s : s + QUERY_BLOCK]) for s in starts])
-
-    @functools.cached_property
-    def _on_device(self) -> DeviceSearch:
-        return DeviceSearch(self._narrow)
-
-    def _index(self, count: int) -> faiss.IndexIVFFlat:
-        """The inverted index, probing just enough cells for the target recall at this count."""
-        index = self._cells
-        if count not in self._probes:
-            sample = np.ascontiguousarray(sample_rows(self._narrow, 1000))
-            true = faiss.knn(sample, self._narrow, count)[1][:, 1 : count - SPARE_CANDIDATES + 1]
-            true_cells = index.quantizer.assign(self._narrow[true.ravel()], 1).reshape(true.shape)
-            cell_rank = np.argsort(index.quantizer.assign(sample, index.nlist), axis=1)
-            needed = np.take_along_axis(cell_rank, true_cells, axis=1)
-            self._probes[count] = int(np.quantile(needed, TARGET_RECALL, method="higher")) + 1
-        index.nprobe = self._probes[count]
-        return index
-
-    @functools.cached_property
-    def _cells(self) -> faiss.IndexIVFFlat:
-        n_points, n_features = self._narrow.shape
-        index = faiss.IndexIVFFlat(
-            faiss.IndexFlatL2(n_features), n_features, int(2 * n_points**0.5)
-        )
-        index.cp.niter, index.cp.max_points_per_centroid = 6, 48
-        index.cp.min_points_per_centroid = 1
-        index.train(self._narrow)
-        index.add(self._narrow)
-        return index
+        with np.errstate(over="ignore"):
+            if self._sparse:
+                data = np.clip(X.data / np.float64(scale), -FARTHEST, FARTHEST)
+                return scipy.sparse.csr_array((data, X.indices, X.indptr), X.shape)
+            narrow = np.empty(X.shape, np.float32)
+            for rows in blocks(*X.shape):
+                np.clip((X[rows] - centre) / scale, -FARTHEST, FARTHEST, out=narrow[rows])
+        return narrow

@@ -5,10 +5,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from jinforeg.checks import check_choice
+from jinforeg.checks import check_choice, is_traced
 from jinforeg.features.checking import check_features
-from jinforeg.features.rows import BLOCK_ENTRIES, Features, blocks, inverse_permutation, unit_rows
+from jinforeg.features.rows import (
+    BLOCK_ENTRIES,
+    Features,
+    blocks,
+    inverse_permutation,
+    squared_norms,
+    squared_scale,
+    unit_rows,
+)
+from jinforeg.numerics import float_type
 from jinforeg.types import Metric
+
+# Above this many entries float32 input stays so, which halves the time of every pass over it.
+LARGE_ENTRIES = 1 << 20
+# Squared lengths within this factor of one leave float32 room for sums and for near pairs.
+SAFE_SQUARE = 1e18
 
 
 class Points(NamedTuple):
@@ -21,29 +35,62 @@ class Points(NamedTuple):
 def metric_points(X: Any, metric: Metric = "euclidean") -> Points:
     """The distinct rows of `X`, placed so that Euclidean distance follows `metric`."""
     check_choice("metric", metric, Metric)
-    X = check_features(X[:, None] if getattr(X, "ndim", 2) == 1 else X)
-    if scipy.sparse.issparse(X) and X.shape[0] * X.shape[1] <= max(8 * X.nnz, BLOCK_ENTRIES):
-        X = X.toarray()  # Hardly larger, and open to the faster searches.
+    X = host_features(X)
     return distinct_rows(unit_rows(X) if metric == "cosine" else X)
+
+
+def host_features(X: Any) -> Features:
+    """Checked features `(n, d)`: in float64, unless they are large and float32 serves."""
+    X = X[:, None] if getattr(X, "ndim", 2) == 1 else X
+    if getattr(X, "dtype", None) == np.float32 == float_type() and not scipy.sparse.issparse(X):
+        X = X if is_traced(X) else np.asarray(X)
+        if type(X) is np.ndarray and X.ndim == 2 and X.size > LARGE_ENTRIES:
+            lengths = squared_norms(X)  # NaN fails both tests.
+            if lengths.max() < SAFE_SQUARE and squared_scale(X) > 1 / SAFE_SQUARE:
+                return np.ascontiguousarray(X)
+    X = check_features(X)
+    if scipy.sparse.issparse(X) and X.shape[0] * X.shape[1] <= max(8 * X.nnz, BLOCK_ENTRIES):
+        return X.toarray()  # Hardly larger, and open to the faster searches.
+    return X
 
 
 def distinct_rows(X: Features) -> Points:
     """Merge equal rows, and sort by a fixed projection, which no shift or scale reorders."""
-    rng = np.random.default_rng(0)
-    keys = rng.integers(1 << 63, size=X.shape[1], dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    keys, direction = row_keys(X.shape[1])
     if scipy.sparse.issparse(X):
         hashes = scipy.sparse.csr_array((_scrambled(X.data), X.indices, X.indptr), X.shape) @ keys
+        projection = X @ direction
     else:
-        hashes = np.concatenate([_scrambled(X[rows]) @ keys for rows in blocks(*X.shape)])
+        hashes, projection = np.empty(len(X), np.uint64), np.empty(len(X))
+        for rows in blocks(len(X), 4 * X.shape[1]):
+            hashes[rows] = np.einsum("ij,j->i", _scrambled(X[rows]), keys)
+            projection[rows] = np.einsum("ij,j->i", X[rows], direction)
     _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
-    projection = X[first] @ rng.uniform(1, 2, X.shape[1])
-    order = np.argsort(projection, kind="stable")
+    order = np.argsort(projection[first], kind="stable")
     return Points(X[first[order]], inverse_permutation(order)[group])
+
+
+def merged_points(points: Points, group: np.ndarray) -> Points:
+    """One point for each group of points, at the mean of its rows."""
+    place, rows = np.unique(group, return_inverse=True)[1], np.bincount(points.of_row)
+    share = rows / np.bincount(place, rows)[place]
+    means = scipy.sparse.csr_array((share, (place, np.arange(len(place))))) @ points.features
+    return Points(means.astype(points.features.dtype), place[points.of_row])
+
+
+def row_keys(n_features: int) -> tuple[np.ndarray, np.ndarray]:
+    """The odd multipliers that hash a row, and the direction along which points are ordered."""
+    rng = np.random.default_rng(0)
+    keys = rng.integers(1 << 63, size=n_features, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    return keys, rng.uniform(1, 2, n_features)
 
 
 def _scrambled(values: np.ndarray) -> np.ndarray:
     """The bits of each value, mixed so that sums of them do not collide. Zero stays zero."""
-    bits = (values + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
+    values = values + 0.0  # Adding zero turns -0.0 into 0.0.
+    if values.dtype == np.float32:  # Keys twice as long as these bits mix them by themselves.
+        return values.view(np.uint32).astype(np.uint64)
+    bits = values.view(np.uint64)
     bits ^= bits >> np.uint64(32)
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(29)

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
-from scipy.sparse.csgraph import connected_components
-from sklearn.neighbors import NearestNeighbors
 
 from jinforeg.checks import UnreachedWarning
 from jinforeg.covers.assemble import Layout, assemble, check_size
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.geometry import ball_weight, inside_ball
-from jinforeg.covers.neighbours import NeighbourSearch
+from jinforeg.covers.neighbours import TREE_CALL_ENTRIES, TREE_MAX_FEATURES
 from jinforeg.covers.points import Points, metric_points
+from jinforeg.covers.spanning import bulk_radius, connecting_links
 from jinforeg.features.checking import check_mass
 from jinforeg.features.rows import Features, middle, sample_rows, squared_distances
 from jinforeg.numerics import float_type
@@ -37,7 +36,8 @@ def radius_cover(
 
     Args:
         X: Features `(n, d)`, dense or SciPy sparse.
-        radius: By default the smallest that connects the cover; a smaller one warns.
+        radius: By default the smallest that connects all but 2% of the points. Those outliers are
+            joined by their shortest links. A given radius that leaves the cover in parts warns.
         centres: The rows that get a ball, as indices or a mask. By default all do.
         mass: The non-negative mass of each row `(n,)`, in any unit. By default all are equal.
         soft: Weigh members by `(1 - d^2/r^2)^2`, which gives the radius and the features gradients,
@@ -52,15 +52,17 @@ def radius_cover(
     """
     points = metric_points(X, metric)
     given = _centre_points(points, centres)
+    bridges = None
     if radius is None:
-        radius = _connecting_radius(points.features, given) * (SOFT_MARGIN if soft else 1)
-    cover = ball_cover(points, radius, given, mass=mass, soft=soft)
+        radius, bridges = bulk_radius(points.features, given)
+        radius *= SOFT_MARGIN if soft else 1
+    cover = ball_cover(points, radius, given, mass=mass, soft=soft, bridges=bridges)
     weighty = np.asarray(cover.mass) > 0
     n_parts = len(np.unique(np.asarray(cover.component)[weighty]))
     if n_parts > 1:
         warnings.warn(
             f"A radius of {radius:g} leaves the cover in {n_parts} parts. The smallest "
-            f"connecting radius is {_connecting_radius(points.features, given):.8g}.",
+            f"connecting radius is {connecting_links(points.features, given)[0]:.8g}.",
             UnreachedWarning,
             stacklevel=2,
         )
@@ -84,7 +86,7 @@ def connecting_radius(
     2.0
     """
     points = metric_points(X, metric)
-    return _connecting_radius(points.features, _centre_points(points, centres))
+    return connecting_links(points.features, _centre_points(points, centres))[0]
 
 
 def spaced_centres(X: MatrixLike, spacing: float, *, metric: Metric = "euclidean") -> np.ndarray:
@@ -113,40 +115,54 @@ def spaced_centres(X: MatrixLike, spacing: float, *, metric: Metric = "euclidean
 
 
 def ball_cover(
-    points: Points, radius: float, given: np.ndarray, *, mass: Any = None, soft: bool = False
+    points: Points,
+    radius: float,
+    given: np.ndarray,
+    *,
+    mass: Any = None,
+    soft: bool = False,
+    bridges: np.ndarray | None = None,
 ) -> Cover:
-    """The cover of balls around the points listed in `given`, connected or not."""
-    row_mass = check_mass(mass, len(points.of_row))
+    """The cover of balls around the points listed in `given`, connected or not.
+
+    Each end of the links in `bridges` also joins the other's ball, as if it lay just within it.
+    """
+    X, row_mass = points.features, check_mass(mass, len(points.of_row))
     centres, given_region = np.unique(given, return_inverse=True)
     number = float_type().type
     radius = _check_radius(radius)
     # The search casts a little wider; `inside_ball` decides, as it does for traced radii.
-    search, features = _ball_search(points.features, radius * (1 + 1e-5))
-    sample = search.radius_neighbors(features[sample_rows(centres, 32)], return_distance=False)
-    remedy = "Lower the radius, pass fewer centres, or use knn_cover."
-    check_size(np.mean([len(ball) for ball in sample]) * len(centres), remedy)
-
-    balls = search.radius_neighbors(features[centres], return_distance=False)
-    region = np.repeat(np.arange(len(centres)), [len(ball) for ball in balls])
-    member = np.concatenate(balls)
-    # Each centre leads its region, even where rounding hid it from the search.
-    others = member != centres[region]
-    region, member = region[others], member[others]
-    squared = squared_distances(points.features, centres[region], points.features, member)
+    centre, member, squared = _near_pairs(X, centres, radius * (1 + 1e-5))
     inside = inside_ball(squared.astype(number), number(radius))
-    region, member, squared = region[inside], member[inside], squared[inside]
-    start = np.searchsorted(region, np.arange(len(centres) + 1))
-    member, squared = np.insert(member, start[:-1], centres), np.insert(squared, start[:-1], 0)
+    if not inside.all():
+        centre, member, squared = centre[inside], member[inside], squared[inside]
+    # Each centre leads its region, even where rounding hid it from the search.
+    pairs = [(centres, centres, np.zeros(len(centres))), (centre, member, squared)]
+    if bridges is not None:
+        links = np.hstack([bridges, bridges[[1, 0, 2]]])
+        wanted = np.isin(links[0], centres) & ~inside_ball(links[2].astype(number), number(radius))
+        pairs.append(tuple(links[:, wanted]))
+    centre, member = (
+        np.concatenate([part[end] for part in pairs], dtype=np.int32, casting="unsafe")
+        for end in (0, 1)
+    )
+    # Transposing a matrix with one entry a row is a stable sort in linear time.
+    entries = np.concatenate([part[2] for part in pairs]), centre, np.arange(len(centre) + 1)
+    by_centre = scipy.sparse.csr_array(entries, (len(centre), X.shape[0])).tocsc()
+    squared, start = by_centre.data, by_centre.indptr[np.append(centres, X.shape[0])]
+    nominal = squared.astype(number)
+    if bridges is not None:
+        nominal[~inside_ball(nominal, number(radius))] = (radius / SOFT_MARGIN**soft) ** 2
 
-    weight = ball_weight(squared.astype(number), number(radius), soft).astype(float)
+    weight = ball_weight(nominal, number(radius), soft).astype(float)
     membership = scipy.sparse.csr_array(
-        (weight, member, start + np.arange(len(start))), (len(centres), features.shape[0])
+        (weight, member[by_centre.indices], start.astype(np.int32)), (len(centres), X.shape[0])
     )
     edges = {"radius": number(radius), "built_radius": number(radius), "soft": soft}
     return assemble(
         membership,
         row_mass,
-        variance=Layout(points.features, squared, edges),
+        variance=Layout(X, squared, edges, nominal),
         row_point=points.of_row,
         given_region=given_region,
     )
@@ -158,8 +174,37 @@ def _check_radius(radius: float) -> float:
     return float(radius)
 
 
-def _ball_search(X: Features, radius: float) -> tuple[NearestNeighbors, Features]:
-    X = X if scipy.sparse.issparse(X) else X - middle(X)
+def _near_pairs(X: Features, centres: np.ndarray, radius: float) -> tuple[np.ndarray, ...]:
+    """Each centre with each other point within the radius, and their squared distances."""
+    remedy = "Lower the radius, pass fewer centres, or use knn_cover."
+    sample = sample_rows(centres, 32)
+    if scipy.sparse.issparse(X) or X.shape[1] > TREE_MAX_FEATURES or len(centres) < X.shape[0]:
+        search, features = _ball_search(X, radius)
+        balls = search.radius_neighbors(features[sample], return_distance=False)
+        check_size(np.mean([len(ball) for ball in balls]) * len(centres), remedy)
+        step = max(4 * TREE_CALL_ENTRIES // X.size, 256)
+        balls = [
+            ball
+            for some in np.split(centres, range(step, len(centres), step))
+            for ball in search.radius_neighbors(features[some], return_distance=False)
+        ]
+        centre, member = np.repeat(centres, [len(ball) for ball in balls]), np.concatenate(balls)
+        centre, member = centre[member != centre], member[member != centre]
+        return centre, member, squared_distances(X, centre, X, member)
+
+    from scipy.spatial import KDTree  # Slow to import, and most covers do without.
+
+    tree = KDTree(X, balanced_tree=False)
+    check_size(tree.query_ball_point(X[sample], radius, return_length=True).mean() * len(X), remedy)
+    one, other = tree.query_pairs(radius, output_type="ndarray").T.astype(np.int32, order="C")
+    squared = squared_distances(X, one, X, other)
+    return np.append(one, other), np.append(other, one), np.append(squared, squared)
+
+
+def _ball_search(X: Features, radius: float) -> tuple[Any, Features]:
+    from sklearn.neighbors import NearestNeighbors  # Slow to import, and most covers do without.
+
+    X = X if scipy.sparse.issparse(X) else X - middle(X).astype(float)
     return NearestNeighbors(radius=radius).fit(X), X
 
 
@@ -170,45 +215,3 @@ def _centre_points(points: Points, centres: Any) -> np.ndarray:
     if centres.ndim != 1 or centres.dtype.kind not in "iub" or not points.of_row[centres].size:
         raise ValueError("centres must pick at least one row of X, by indices or by a mask.")
     return points.of_row[centres]
-
-
-def _connecting_radius(X: Features, centres: np.ndarray) -> float:
-    """The longest link of a minimum spanning tree whose links all touch a centre.
-
-    The shortest link out of any group is a lower bound, so groups are joined by those links,
-    and by all known links below the bound, until one group is left.
-    """
-    everyone, centres = np.arange(X.shape[0]), np.unique(centres)
-
-    def links(sources: np.ndarray, targets: np.ndarray, k: int) -> np.ndarray:
-        k = min(k, len(targets))
-        found = NeighbourSearch(X[targets], exact=True).query(X[sources], k)
-        ends = np.repeat(sources, k), targets[found.indices.ravel()]
-        return np.stack([*ends, found.squared_distances.ravel()])
-
-    directions = [(everyone, centres)]
-    if len(centres) < len(everyone):
-        directions.append((centres, everyone))
-    known = links(everyone, centres, 12)
-    outward = known[2].reshape(len(everyone), -1)
-    # Every point needs its nearest centre, and every point of a full cover its nearest other.
-    bound = outward[:, 1 if 1 < len(centres) == len(everyone) else 0].max()
-    while True:
-        ends = known[:2, known[2] <= bound].astype(int)
-        graph = scipy.sparse.coo_array((np.ones(ends.shape[1]), ends), (len(everyone),) * 2)
-        n_groups, group = connected_components(graph, directed=False)
-        if n_groups == 1:
-            return float(np.sqrt(bound))
-        # Any two groups differ in some bit of their labels, so these splits find every exit.
-        exits = np.hstack(
-            [
-                links(sources[side[sources]], targets[~side[targets]], 1)
-                for sources, targets in directions
-                for bit in range(int(n_groups - 1).bit_length())
-                for side in ((group >> bit) & 1 == 0, (group >> bit) & 1 == 1)
-            ]
-        )
-        shortest = np.full(n_groups, np.inf)
-        np.minimum.at(shortest, group[exits[0].astype(int)], exits[2])
-        bound = max(bound, shortest.max())
-        known = np.hstack([known, exits[:, exits[2] <= bound]])

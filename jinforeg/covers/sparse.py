@@ -148,27 +148,55 @@ def pack_rows(
     """Pack a CSR pattern into `n_rows` or more lines; also return each entry's flat slot."""
     lengths = np.diff(row_start)
     width, n_overflow = _layout(lengths, n_rows)
-    extra_lines = _extra_lines(lengths, width)
-    overflow_row = np.repeat(np.arange(len(lengths), dtype=np.int32), extra_lines)
-
-    line_start = np.concatenate([row_start[:-1], np.zeros(len(overflow_row), row_start.dtype)])
-    nth = np.arange(len(overflow_row)) - (np.cumsum(extra_lines) - extra_lines)[overflow_row] + 1
-    line_start[len(lengths) :] = row_start[overflow_row] + nth * width
-    line_lengths = np.minimum(np.append(lengths, lengths[overflow_row] - nth * width), width)
-    line = np.concatenate([np.arange(len(lengths)), n_rows + np.arange(len(overflow_row))])
-
-    index = np.zeros((width, n_rows + n_overflow), np.int32)
-    slot = np.empty(len(columns), np.int32)
-    for position in range(width):
-        if position:  # An empty slot repeats its neighbour, which is already in the cache.
-            index[position] = index[position - 1]
-        filled = line_lengths > position
-        entries, lines = line_start[filled] + position, line[filled]
-        index[position, lines] = columns[entries]
-        slot[entries] = position * index.shape[1] + lines
-    spare = np.full(n_overflow - len(overflow_row), n_rows - 1, np.int32)
-    parts: Any = index, np.concatenate([overflow_row, spare]) if n_overflow else None
+    overflow_row = np.repeat(np.arange(len(lengths), dtype=np.int32), _extra_lines(lengths, width))
+    spare = n_overflow - len(overflow_row)
+    overflow_row = np.pad(overflow_row, (0, spare), constant_values=n_rows - 1)
+    row_start = np.pad(row_start, (0, n_rows - len(lengths)), "edge").astype(np.int32)
+    entry, filled = _line_entries(row_start, overflow_row, width)
+    slot, flat = np.empty(len(columns), np.int32), np.flatnonzero(filled)
+    slot[entry.ravel()[flat]] = flat
+    index = take(columns.astype(np.int32, copy=False), entry) if len(columns) else 0 * entry
+    parts: Any = index, overflow_row if n_overflow else None
     return PackedRows(*parts), slot
+
+
+def transposed_lists(index: jax.Array, filled: jax.Array) -> tuple[PackedRows, jax.Array]:
+    """Pack the transpose of a square pattern of whole lines, on the device.
+
+    Also return each of its slots as a flat slot of `index`, or one past the last if it is empty.
+    There are overflow lines for the worst hubs that so many entries could make.
+    """
+    length, size = index.shape
+    width = _usual_width(length)
+    n_overflow = max(size * length // width, 1)
+    column = jnp.where(filled, index, size).ravel()
+    column, slot = lax.sort((column, jnp.arange(index.size, dtype=jnp.int32)), num_keys=1)
+    row_start = jnp.searchsorted(column, jnp.arange(size + 1)).astype(jnp.int32)
+    extra = _extra_lines(jnp.diff(row_start), width)
+    # The spare lines are dealt out evenly, since a scatter waits for lines of the same row.
+    spare = n_overflow - extra.sum()
+    extra += spare // size + (jnp.arange(size) < spare % size)
+    own = jnp.arange(size, dtype=jnp.int32)
+    overflow_row = jnp.repeat(own, extra, total_repeat_length=n_overflow)
+    entry, used = _line_entries(row_start, overflow_row, width)
+    slot = take(slot, entry)
+    return PackedRows(slot % size, overflow_row), jnp.where(used, slot, index.size)
+
+
+def _line_entries(row_start: Any, overflow_row: Any, width: int) -> tuple[Any, Any]:
+    """The entry of a CSR pattern in each slot, and whether the slot is filled."""
+    xp = namespace(row_start)
+    line = xp.arange(len(overflow_row), dtype="int32")
+    nth = line + 1 - xp.searchsorted(overflow_row, overflow_row).astype("int32")
+    start = xp.concatenate([row_start[:-1], take(row_start, overflow_row) + nth * width])
+    last = xp.concatenate([row_start[1:], take(row_start, overflow_row + 1)])[None, :] - 1
+    entry = start[None, :] + xp.arange(width, dtype="int32")[:, None]
+    # An empty slot repeats its neighbour, which is already in the cache.
+    return xp.minimum(entry, xp.maximum(last, 0)), entry <= last
+
+
+def _usual_width(mean_length: float) -> int:
+    return int(np.clip(4 * np.round(WIDTH_OVER_MEAN * mean_length / 4), 4, MAX_WIDTH))
 
 
 def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
@@ -179,7 +207,7 @@ def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
         if width == longest:
             return width, 0
     else:
-        width = int(np.clip(4 * np.round(WIDTH_OVER_MEAN * lengths.mean() / 4), 4, MAX_WIDTH))
+        width = _usual_width(lengths.mean())
     step = max(n_rows // 16, min(n_rows // 2, CHEAP_SPARE_LINES))
     n_overflow = int(_extra_lines(lengths, width).sum() // step + 1) * step
     # Overflow costs a scatter in every product, so whole rows win where they take no more slots.
@@ -187,8 +215,8 @@ def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
     return (whole, 0) if whole * n_rows <= width * (n_rows + n_overflow) else (width, n_overflow)
 
 
-def _extra_lines(lengths: np.ndarray, width: int) -> np.ndarray:
-    return np.maximum(lengths - 1, 0) // width
+def _extra_lines(lengths: Any, width: int) -> Any:
+    return namespace(lengths).maximum(lengths - 1, 0) // width
 
 
 def _scaled(value: jax.Array, rows: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import scipy.sparse
 
 from jinforeg.numerics import namespace, ratio
 
-# A float64 array or a CSR array.
+# A float array or a CSR array.
 Features = Any
 # Entries in one block of host work: large enough for NumPy, small enough for the cache.
 BLOCK_ENTRIES = 1 << 17
@@ -65,7 +65,9 @@ def unit_rows(X: Features) -> Features:
 def squared_scale(X: Features) -> float:
     """The typical squared distance of distinct rows from their middle."""
     sample = sample_rows(X)
-    spread = squared_norms(sample if scipy.sparse.issparse(X) else sample - middle(X))
+    if not scipy.sparse.issparse(X):
+        sample = np.subtract(sample, middle(X), dtype=float)
+    spread = squared_norms(sample)
     return float(np.median(spread[spread > 0])) if spread.any() else 1.0
 
 
@@ -79,6 +81,21 @@ def squared_distances(A: Features, i: np.ndarray, B: Features, j: np.ndarray) ->
             gaps = B.take(j[pairs], axis=0)
             gaps -= A.take(i[pairs], axis=0)
         result[pairs] = squared_norms(gaps)
+    return result
+
+
+def listed_distances(A: Features, B: Features, columns: np.ndarray) -> np.ndarray:
+    """`|A[i] - B[j]|^2` for each `j` in `columns[i]`; infinite where that overflows."""
+    n_rows, width = columns.shape
+    with np.errstate(over="ignore"):
+        if scipy.sparse.issparse(B):
+            own = np.repeat(np.arange(n_rows), width)
+            return squared_distances(A, own, B, columns.ravel()).reshape(columns.shape)
+        result, dtype = np.empty(columns.shape), np.result_type(A, B, np.float32)
+        for rows in blocks(n_rows, width * B.shape[1]):
+            gaps = B.take(columns[rows], axis=0).astype(dtype, copy=False)
+            gaps -= A[rows, None]
+            result[rows] = np.einsum("ijk,ijk->ij", gaps, gaps)
     return result
 
 

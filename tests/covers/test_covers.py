@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import jinforeg as jr
 from experiments.reference import ReferenceCover
+from jinforeg.covers.points import metric_points
 from tests.problems import knn_membership, moons
 
 X = moons(60)[0]
@@ -95,6 +96,28 @@ def test_the_default_radius_connects_and_a_smaller_one_names_it():
         jr.radius_cover(X, 0.999 * jr.connecting_radius(X))
 
 
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("centres", [None, np.arange(0, 153, 2)])
+def test_outliers_do_not_set_the_default_radius_but_are_joined(soft, centres):
+    bulk = moons(150)[0]
+    points = np.vstack([bulk, [[9, 9], [9.1, 9], [-20, 0]]])
+    cover = jr.radius_cover(points, soft=soft, centres=centres)
+    radius = jr.connecting_radius(bulk, centres=None if centres is None else centres[:75])
+    assert float(cover.geometry.radius) == pytest.approx(radius * (1.5 if soft else 1))
+    assert n_components(cover) == 1
+
+
+def test_a_joined_outlier_is_in_its_nearest_point_s_ball_built_or_reshaped():
+    points = np.vstack([X[:59], [[9, 9]]])
+    distances = cdist(points, points)
+    membership = distances <= minimum_spanning_tree(distances[:59, :59]).max()
+    nearest = distances[59, :59].argmin()
+    membership[59, nearest] = membership[nearest, 59] = True
+    cover = jr.radius_cover(points)
+    assert_is(cover, ReferenceCover.around(points, membership))
+    assert_is(cover.with_radius(cover.geometry.radius), ReferenceCover.around(points, membership))
+
+
 def test_reduced_centres():
     centres = jr.spaced_centres(X, 0.3)
     distances = cdist(X[centres], X)
@@ -148,6 +171,41 @@ def test_wide_sparse_features_stay_sparse_and_cosine_ignores_length():
     unit = narrow / np.linalg.norm(narrow, axis=1, keepdims=True)
     cosine = jr.knn_cover(wide, 4, metric="cosine")
     assert_is(cosine, ReferenceCover.around(unit, knn_membership(unit, 4)))
+
+
+@pytest.mark.parametrize("scale", [1e-17, 1e-200, 1e200])
+@pytest.mark.parametrize("n_empty", [0, 100_000])
+def test_cosine_ignores_any_scale(scale, n_empty):
+    rows = np.random.default_rng(0).normal(size=(60, 5))
+    unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    scaled = scipy.sparse.hstack([rows * scale, scipy.sparse.csr_array((60, n_empty))])
+    cover = jr.knn_cover(scaled, 4, metric="cosine")
+    assert_is(cover, ReferenceCover.around(unit, knn_membership(unit, 4)))
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_covers_of_wide_sparse_features_reshape_as_dense_ones_do(soft):
+    rng = np.random.default_rng(0)
+    narrow, mass = rng.random((60, 12)) * (rng.random((60, 12)) < 0.7), rng.uniform(0.1, 1, 60)
+    wide = scipy.sparse.hstack([narrow, scipy.sparse.csr_array((60, 2_000_000))])
+    shrunk = jr.knn_cover(wide, 40, soft=soft).with_mass(mass).with_k(4)
+    expected = jr.average_information(P, jr.knn_cover(narrow, 4, soft=soft, mass=mass))
+    np.testing.assert_allclose(jr.average_information(P, shrunk), expected, rtol=1e-4)
+    shrunk = jr.radius_cover(wide, 2.0, soft=soft).with_radius(1.5)
+    expected = jr.average_information(P, jr.radius_cover(narrow, 1.5, soft=soft))
+    np.testing.assert_allclose(jr.average_information(P, shrunk), expected, rtol=1e-4)
+
+
+def test_large_float32_features_give_float64_s_cover(monkeypatch):
+    narrow = np.float32(np.vstack([X[:50], X[:10]]))
+    expected = jr.region_information(P, jr.knn_cover(narrow, 4))
+    monkeypatch.setattr("jinforeg.covers.points.LARGE_ENTRIES", 0)
+    assert metric_points(narrow).features.dtype == np.float32
+    for scale in (1, 2.0**-40):  # Squares of near pairs would soon underflow at the second.
+        found = jr.region_information(P, jr.knn_cover(narrow * np.float32(scale), 4))
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="NaN"):
+        jr.knn_cover(narrow * np.float32(np.nan))
 
 
 def test_a_radius_above_the_built_one_raises_or_fails_its_lane():
