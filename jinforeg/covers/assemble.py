@@ -71,7 +71,7 @@ def assemble(
     share = mass_shares(row_mass, row_point, mass)
     mass = np.where(mass < np.finfo(dtype).tiny ** 0.75, 0, mass)  # Its products would underflow.
 
-    region_order, point_order = _gather_order(membership)
+    region_order, point_order, joined = _gather_order(membership)
     point_place = inverse_permutation(point_order)
     region_size, point_size = padded_size(n_regions), padded_size(n_points)
     entries = _with_data(membership, np.arange(membership.nnz, dtype=np.int32))[region_order]
@@ -109,7 +109,9 @@ def assemble(
         geometry = Geometry(**fields, **layout.edges)
 
     component = np.arange(point_size, dtype=np.int32)
-    component[:n_points] = _components(membership, mass)[point_order]
+    if not (mass.all() and membership.data.all()):
+        joined = _components(membership, mass)
+    component[:n_points] = joined[point_order]
     region_place = inverse_permutation(region_order)
     given = region_place if given_region is None else region_place[given_region]
     rows: Any = point_place[row_point], share.astype(dtype), given
@@ -202,31 +204,42 @@ def _is_centred(membership: scipy.sparse.csr_array) -> bool:
     return bool((membership.indices[membership.indptr[:-1]] == np.arange(n_points)).all())
 
 
-def _gather_order(membership: scipy.sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """Orders of regions and points in which neighbours are near in memory."""
+def _gather_order(membership: scipy.sparse.csr_array) -> tuple[np.ndarray, ...]:
+    """Orders of regions and points in which neighbours are near in memory, and the component of
+    each point, if all memberships and masses are positive.
+    """
     if _is_centred(membership):
-        order = _breadth_first(membership.indices, membership.indptr)
-        return order, order
+        order, component = _breadth_first(membership.indices, membership.indptr)
+        return order, order, component
     n_points = membership.shape[1]
-    order = _breadth_first(membership.indices, np.pad(membership.indptr, (n_points, 0)))
-    return order[order >= n_points] - n_points, order[order < n_points]
+    order, component = _breadth_first(membership.indices, np.pad(membership.indptr, (n_points, 0)))
+    return order[order >= n_points] - n_points, order[order < n_points], component[:n_points]
 
 
-def _breadth_first(columns: np.ndarray, row_start: np.ndarray) -> np.ndarray:
-    """A graph's nodes, each component in turn from its first node.
+def _breadth_first(columns: np.ndarray, row_start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A graph's nodes, each component in turn from its first node; and each node's component.
 
     SciPy's Cuthill-McKee order starts from a node that depends on the processor's sorting routine,
     and so would the folds of hidden labels.
     """
-    size = len(row_start) - 1
-    graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, row_start), (size, size))
-    component = connected_components(graph, directed=False)[1]
-    # One more node leads to every component, so that one search covers all.
-    columns = np.append(columns, np.unique(component, return_index=True)[1])
-    rows = np.ones(len(columns)), columns, np.pad(row_start, (0, 1), constant_values=len(columns))
-    graph = scipy.sparse.csr_array(rows, (size + 1, size + 1))
-    order = breadth_first_order(graph, size, directed=False, return_predecessors=False)[1:]
-    return order[np.argsort(component[order], kind="stable")]
+
+    def graph(columns: np.ndarray, row_start: np.ndarray) -> scipy.sparse.csr_array:
+        entries = np.ones(len(columns)), columns, row_start
+        return scipy.sparse.csr_array(entries, (len(row_start) - 1,) * 2)
+
+    size, whole = len(row_start) - 1, graph(columns, row_start)
+    order = breadth_first_order(whole, 0, directed=False, return_predecessors=False)
+    if len(order) == size:
+        return order, np.zeros(size, np.int32)
+    component = np.zeros(size, np.int32)
+    rest = np.flatnonzero(np.bincount(order, minlength=size) == 0)
+    others = whole[rest][:, rest]
+    component[rest] = 1 + connected_components(others, directed=False)[1]
+    # One more node leads to every other component, so that one search covers all.
+    columns = np.append(others.indices, np.unique(component[rest], return_index=True)[1])
+    others = graph(columns, np.append(others.indptr, len(columns)))
+    later = rest[breadth_first_order(others, len(rest), False, return_predecessors=False)[1:]]
+    return np.append(order, later[np.argsort(component[later], kind="stable")]), component
 
 
 def _components(membership: scipy.sparse.csr_array, mass: np.ndarray) -> np.ndarray:

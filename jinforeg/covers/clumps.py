@@ -23,6 +23,8 @@ from jinforeg.numerics import dense, namespace
 
 # Enough probes to see clumps that hold a twentieth of the rows.
 N_PROBES = 64
+# The distances that the host sorts at once.
+PROFILE_ENTRIES = 1 << 24
 # A jump is at least this ratio of distances. The shells of a lattice are up to 1.42 apart.
 LEAST_JUMP = 1.5
 # It is also one that evenly scattered points make with a chance of exp(-7), one in a thousand.
@@ -44,7 +46,7 @@ def clump_leaders(X: Features, indices: np.ndarray, squared: np.ndarray) -> np.n
     if n_points <= NEAREST:
         return own
     profile = _profile(X, probe_points(squared[:, -1], n_points))
-    noise = squared_noise(profile, n_points, indices.shape[1] - 1)
+    noise = squared_noise(profile, profile_ranks(n_points), n_points, indices.shape[1] - 1)
     if not noise:
         return own
     links = listed_matrix(indices.copy(), squared < noise, n_points)
@@ -63,6 +65,12 @@ def probe_points(reach: Any, n_points: Any) -> Any:
     return xp.argsort(reach, stable=True)[rank]
 
 
+def profile_ranks(n_points: int) -> np.ndarray:
+    """The ranks among sorted distances at which jumps are sought: at first all, then 2% apart."""
+    ranks = np.unique(np.round(1.02 ** np.arange(1100)))
+    return ranks[ranks < n_points].astype(np.int32)
+
+
 def profile_floor(squared_lengths: Any) -> Any:
     """The least squared distance that float64 products resolve, for probes this far out."""
     xp = namespace(squared_lengths)
@@ -75,37 +83,39 @@ def _profile(X: Features, probes: np.ndarray) -> np.ndarray:
     centre = None if scipy.sparse.issparse(X) else middle(X).astype(float)
     queries = X[probes] if centre is None else X[probes] - centre
     lengths = squared_norms(queries)[:, None]
-    floor = profile_floor(lengths)
-    profile = np.empty((len(probes), X.shape[0]))
-    for rows in blocks(X.shape[0], max(row_entries(X), len(probes)) / 2):
-        block = X[rows] if centre is None else X[rows] - centre
-        squared = dense(-2 * queries @ block.T)
-        squared += lengths
-        squared += squared_norms(block)
-        np.maximum(squared, floor, out=profile[:, rows])
-    profile.sort(axis=1)
-    return profile[:, 1:]
+    ranks, step = profile_ranks(X.shape[0]), max(PROFILE_ENTRIES // X.shape[0], 1)
+    profile = np.empty((len(probes), len(ranks)))
+    room = np.empty((min(step, len(probes)), X.shape[0]))
+    for start in range(0, len(probes), step):
+        left = -2 * queries[start : start + step]
+        scores = room[: left.shape[0]]
+        for rows in blocks(X.shape[0], max(row_entries(X), len(scores)) / 2):
+            block = X[rows] if centre is None else X[rows] - centre
+            np.add(dense(left @ block.T), squared_norms(block), out=scores[:, rows])
+        scores.sort(axis=1)
+        profile[start : start + step] = scores[:, ranks]
+    return np.maximum(profile + lengths, profile_floor(lengths))
 
 
-def squared_noise(profile: Any, n_points: Any, k: int) -> Any:
+def squared_noise(profile: Any, ranks: np.ndarray, n_points: Any, k: int) -> Any:
     """The squared distance within which points are copies; zero if the data has none.
 
-    `profile` has each probe's sorted squared distances to the other points. They are positive,
+    `profile` has each probe's squared distances to the points at these `ranks`. They are positive,
     and past the last point they repeat.
     """
     xp = namespace(profile)
     inner, outer = profile[:, :-1], profile[:, 1:]
-    rank = xp.arange(1, profile.shape[1], dtype=profile.dtype)[None, :]
+    rank = xp.asarray(ranks[None, :-1].astype(profile.dtype))
     # In D dimensions, rank * log(outer / inner) is exponential with mean 2 / D (Levina and Bickel).
     steps = rank[:, :NEAREST] * (xp.log(outer[:, :NEAREST]) - xp.log(inner[:, :NEAREST]))
     usual_step = (steps.sum(axis=1) - steps.max(axis=1)).mean() / max(steps.shape[1] - 1, 1)
     jumps = inner < outer * xp.minimum(xp.exp(-SURPRISE * usual_step / rank), LEAST_JUMP**-2)
     first, jumped = jumps.argmax(axis=1), jumps.any(axis=1)
-    probe, copies = xp.arange(len(profile)), (first + 1).astype(profile.dtype)
+    probe, copies = xp.arange(len(profile)), rank[0, first]
     extent, gap = inner[probe, first], outer[probe, first]
 
     small = jumped & (copies * NEAREST < n_points)
-    spacing = xp.where(small, gap, profile[:, min(k, profile.shape[1]) - 1])
+    spacing = xp.where(small, gap, profile[:, np.searchsorted(ranks[:-1], k)])
     usual_spacing = xp.sort(spacing)[3 * len(spacing) // 4]
     clumped = small & (LEAST_JUMP**2 * extent < usual_spacing)
     n_clumps = n_points * (clumped / (copies + 1)).mean()

@@ -236,7 +236,7 @@ def with_weights(cover: Any) -> Any:
     held = cover.membership * take(cover.mass, members.index)
     overlap = holders.row_sums(cover.transposed(cover.membership).sum(axis=0))  # N(i)
     adjusted = ratio(held, take(overlap, members.index))
-    sums = xp.stack([held, adjusted, (held > 0).astype(held.dtype)]).sum(axis=1)
+    sums = xp.stack([part.sum(axis=0, dtype=held.dtype) for part in (held, adjusted, held > 0)])
     region_mass, adjusted_mass, size = members.row_sums(sums.T).T
     weight = ratio(held, members.per_line(region_mass)[None, :])
     return dataclasses.replace(

@@ -16,6 +16,7 @@ from jinforeg.covers.clumps import (
     WIDEST_CLUMP,
     probe_points,
     profile_floor,
+    profile_ranks,
     squared_noise,
 )
 from jinforeg.covers.cover import Cover, RowMap, connected_labels, mass_shares, reshaped
@@ -155,11 +156,12 @@ def _clump_leaders(
     """`clump_leaders` on the device."""
     n_points, own = valid.sum(), jnp.arange(len(valid), dtype=jnp.int32)
     probes = take(features, probe_points(jnp.where(valid, squared[:, -1], jnp.inf), n_points))
-    profile = jnp.sort(all_distances(probes, features, valid), axis=1)[:, 1:]
-    profile = jnp.minimum(profile, profile[:, n_points - 2][:, None])
+    ranks = profile_ranks(len(valid))
+    profile = jnp.sort(all_distances(probes, features, valid), axis=1)[:, ranks]
+    profile = jnp.minimum(profile, profile[:, (ranks < n_points).sum() - 1][:, None])
     lengths = ((probes - frame(features, valid)[0]) ** 2).sum(axis=1)[:, None]
     profile = jnp.maximum(profile, profile_floor(lengths))
-    noise = squared_noise(profile, n_points, indices.shape[1] - 1)
+    noise = squared_noise(profile, ranks, n_points, indices.shape[1] - 1)
     linked = jnp.where((squared < noise) & valid[:, None], indices, own[:, None])
 
     def least_nearby(ids: jax.Array) -> jax.Array:

@@ -167,7 +167,7 @@ class NeighbourSearch:
     def _tree(self) -> Any:
         from scipy.spatial import KDTree  # Slow to import, and most searches do without.
 
-        return KDTree(self._clipped(self.points))
+        return KDTree(self._clipped(self.points), balanced_tree=False)
 
     @functools.cached_property
     def _frame(self) -> tuple[Any, float]:

@@ -57,12 +57,15 @@ def radius_cover(
         radius, bridges = bulk_radius(points.features, given)
         radius *= SOFT_MARGIN if soft else 1
     cover = ball_cover(points, radius, given, mass=mass, soft=soft, bridges=bridges)
-    weighty = np.asarray(cover.mass) > 0
-    n_parts = len(np.unique(np.asarray(cover.component)[weighty]))
+    inner, component = np.asarray(cover.rows.point), np.asarray(cover.component)
+    n_parts = len(np.unique(component[np.asarray(cover.mass) > 0]))
     if n_parts > 1:
+        joined = np.empty(points.features.shape[0], np.int32)
+        joined[points.of_row] = component[inner]
+        needed = connecting_links(points.features, given, joined)[0]
         warnings.warn(
             f"A radius of {radius:g} leaves the cover in {n_parts} parts. The smallest "
-            f"connecting radius is {connecting_links(points.features, given)[0]:.8g}.",
+            f"connecting radius is {needed:.8g}.",
             UnreachedWarning,
             stacklevel=2,
         )

@@ -35,17 +35,22 @@ def bulk_radius(X: Features, centres: np.ndarray) -> tuple[float, np.ndarray]:
     return radius, links[:, ~inside[links[:2].astype(int)].all(axis=0)]
 
 
-def connecting_links(X: Features, centres: np.ndarray) -> tuple[float, np.ndarray]:
+def connecting_links(
+    X: Features, centres: np.ndarray, joined: np.ndarray | None = None
+) -> tuple[float, np.ndarray]:
     """The longest link of a minimum spanning tree whose links all touch a centre, and links no
     longer than that which connect all points: rows of two ends and the squared length.
 
     The shortest link out of any group is a lower bound, so groups are joined by those links,
-    and by all known links below the bound, until one group is left.
+    and by all known links below the bound, until one group is left. Points with equal labels in
+    `joined` count as linked at no length.
     """
     everyone, centres = np.arange(X.shape[0]), np.unique(centres)
 
     def links(sources: np.ndarray, targets: np.ndarray, k: int) -> np.ndarray:
         k = min(k, len(targets))
+        if not len(sources) * k:
+            return np.empty((3, 0))
         found = NeighbourSearch(X[targets], exact=True).query(X[sources], k)
         ends = np.repeat(sources, k), targets[found.indices.ravel()]
         return np.stack([*ends, found.squared_distances.ravel()])
@@ -53,25 +58,35 @@ def connecting_links(X: Features, centres: np.ndarray) -> tuple[float, np.ndarra
     directions = [(everyone, centres)]
     if len(centres) < len(everyone):
         directions.append((centres, everyone))
-    known = links(everyone, centres, 12)
-    outward = known[2].reshape(len(everyone), -1)
+    _, first, label, size = np.unique(everyone if joined is None else joined, True, True, True)
+    # A large group that is already joined needs no neighbours: others will find it.
+    loose = np.flatnonzero(size[label] <= max(len(everyone) // 2, 1))
+    near = links(loose, centres, 12)
     # Every point needs its nearest centre, and every point of a full cover its nearest other.
-    bound = outward[:, 1 if 1 < len(centres) == len(everyone) else 0].max()
+    needed = near[2].reshape(len(loose), -1)[:, 1 if 1 < len(centres) == len(everyone) else 0]
+    known, bound = np.hstack([near, [everyone, first[label], 0 * everyone]]), needed.max()
     while True:
         short = known[:, known[2] <= bound]
         n_groups, group = _groups(short, len(everyone))
         if n_groups == 1:
             return float(np.sqrt(bound)), short
-        # Any two groups differ in some bit of their labels, so these splits find every exit.
+        # The largest group's exits are the others' too. Any two of those differ in some bit of
+        # their labels, so these splits find every exit.
+        largest = group == np.bincount(group).argmax()
+        splits = [(~largest, largest)] + [
+            (~largest & side, ~largest & ~side)
+            for bit in range(int(n_groups - 1).bit_length())
+            for side in ((group >> bit) & 1 == 0, (group >> bit) & 1 == 1)
+        ]
         exits = np.hstack(
             [
-                links(sources[side[sources]], targets[~side[targets]], 1)
+                links(sources[here[sources]], targets[there[targets]], 1)
                 for sources, targets in directions
-                for bit in range(int(n_groups - 1).bit_length())
-                for side in ((group >> bit) & 1 == 0, (group >> bit) & 1 == 1)
+                for here, there in splits
             ]
         )
         shortest = np.full(n_groups, np.inf)
+        shortest[group[largest.argmax()]] = 0
         np.minimum.at(shortest, group[exits[0].astype(int)], exits[2])
         bound = max(bound, shortest.max())
         known = np.hstack([known, exits[:, exits[2] <= bound]])
