@@ -1,6 +1,7 @@
 """Learning when labels are few or ambiguous."""
 
 from jinforeg import plot
+from jinforeg.candidates.annotators import Annotators, Votes, fit_annotators
 from jinforeg.candidates.em import EMFit, fit_em
 from jinforeg.candidates.linear import LinearModel
 from jinforeg.candidates.maxent import MaxEntFit, fit_maxent
@@ -19,6 +20,7 @@ from jinforeg.estimators.candidate_scores import candidate_likelihood_score, cov
 from jinforeg.estimators.inforeg import InfoRegClassifier
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 from jinforeg.estimators.splitting import LabelledKFold, hidden_label_score
+from jinforeg.estimators.votes import read_votes
 from jinforeg.evidence import as_evidence
 from jinforeg.few_labels.classify import Classification, classify
 from jinforeg.few_labels.propagation import Propagation, propagate
@@ -34,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccuracyEstimate",
+    "Annotators",
     "Classification",
     "ContinuumSolution",
     "Cover",
@@ -51,6 +54,7 @@ __all__ = [
     "SuspectLabels",
     "Sweep",
     "UnreachedWarning",
+    "Votes",
     "as_evidence",
     "average_information",
     "candidate_likelihood_score",
@@ -64,6 +68,7 @@ __all__ = [
     "evidence_from_hierarchy",
     "evidence_from_votes",
     "fisher_information",
+    "fit_annotators",
     "fit_em",
     "fit_maxent",
     "free_energy",
@@ -76,6 +81,7 @@ __all__ = [
     "plot",
     "propagate",
     "radius_cover",
+    "read_votes",
     "region_cover",
     "region_information",
     "sharpen",

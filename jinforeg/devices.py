@@ -57,7 +57,7 @@ def on_default_device(function: Callable, *static: str) -> Callable:
 
     @functools.cache
     def compiled(platform: str) -> Callable:
-        # A GPU adds scattered terms in any order unless told not to, and equal fits should be equal.
+        # A GPU adds scattered terms in any order unless told not to; equal fits should be equal.
         options = {"xla_gpu_deterministic_ops": True} if platform == "gpu" else None
         return jax.jit(function, static_argnames=static, compiler_options=options)
 

@@ -45,13 +45,11 @@ def as_evidence(y: MatrixLike, n_classes: int | None = None, *, n_rows: int | No
         refuse_candidate_lists(y, "n_classes")
     dtype = xp.result_type(y.dtype, float)
     if traced:
-        return _shares(y.astype(dtype))
+        return row_shares(y.astype(dtype))
     # Most rows are often empty, and a pass over them all takes longer than a fit on a GPU.
-    evidence, invalid = np.zeros(y.shape, dtype), np.zeros(len(y), bool)
-    rows = np.flatnonzero(has_evidence(y != 0))
-    evidence[rows] = given = _shares(y[rows].astype(dtype))
-    invalid[rows] = np.isnan(given[:, :1]).any(axis=1)
-    refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
+    evidence, rows = np.zeros(y.shape, dtype), np.flatnonzero(has_evidence(y != 0))
+    evidence[rows] = shares = row_shares(y[rows].astype(dtype))
+    refuse_invalid(rows, shares)
     return evidence
 
 
@@ -92,6 +90,12 @@ def check_rows(y: Any, n_rows: int | None) -> None:
     check_length("y", y.shape[:1], len(y) if n_rows is None else n_rows)
 
 
+def refuse_invalid(rows: np.ndarray, shares: np.ndarray) -> None:
+    """Name those of the `rows` whose `row_shares` are NaN."""
+    invalid = np.bincount(rows[np.isnan(shares).any(axis=1)])
+    refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
+
+
 def refuse_candidate_lists(table: np.ndarray, remedy: str) -> None:
     """Refuse a matrix of counts that could as well list each row's candidate classes."""
     if table.dtype == bool or not table.size or not table.max() >= table.shape[1]:
@@ -114,7 +118,8 @@ def _unmasked(y: Any) -> np.ndarray:
     return np.asarray(dense(y))
 
 
-def _shares(y: Any) -> Any:
+def row_shares(y: Any) -> Any:
+    """Rows that sum to one; zero where all entries are equal, and NaN where one is invalid."""
     xp = namespace(y)
     usable = xp.isfinite(y) & (y >= 0)
     y = xp.where(usable, y, 0)

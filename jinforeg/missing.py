@@ -24,3 +24,13 @@ def looks_missing(value: Any) -> bool:
     """Whether `value` is text that often stands for a gap."""
     text = value.decode("latin-1") if isinstance(value, bytes) else value
     return isinstance(text, str) and text.strip().casefold() in SPELLINGS
+
+
+def factorised(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The distinct values of a vector, gaps included, and the place of each entry among them."""
+    if values.dtype != object:
+        distinct, code = np.unique(values, return_inverse=True)
+        return distinct.tolist(), code
+    place: dict[Any, int] = {}
+    code = np.array([place.setdefault(value, len(place)) for value in values.tolist()], int)
+    return [value.item() if isinstance(value, np.generic) else value for value in place], code

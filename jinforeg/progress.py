@@ -1,6 +1,7 @@
 """Tell an eager caller how a long call is going, and whether it converged."""
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jinforeg.checks import is_traced
 
@@ -18,7 +19,9 @@ QUIET_SECONDS = 2.0
 
 def progress_bar(total: int | None, description: str) -> tqdm:
     """A bar that appears only on a terminal or in a notebook, once the call has proved slow."""
-    return tqdm(total=total, desc=description, delay=QUIET_SECONDS, disable=None, leave=False)
+    # A notebook's stream is no terminal, but it does redraw a line of text.
+    disable = False if "ipykernel" in sys.modules else None
+    return tqdm(total=total, desc=description, delay=QUIET_SECONDS, disable=disable, leave=False)
 
 
 @contextlib.contextmanager

@@ -75,6 +75,8 @@ class Settings(NamedTuple):
     prior_rows: float = 3.0
     # The chance that a label is beyond any member. A member with less weight than this is dropped.
     negligible: float = 0.02
+    # An annotator's confusions lean on the crowd's pattern by this many votes for each class.
+    annotator_prior_votes: float = 8.0
     # Calibration before any label is held out: the centres of its log-normal priors.
     usual_power: float = 0.7
     usual_doubt: float = 0.15

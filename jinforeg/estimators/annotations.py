@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from graphlib import TopologicalSorter
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,12 @@ from numpy.typing import ArrayLike
 
 from jinforeg.checks import refuse_rows
 from jinforeg.estimators.labels import encode_labels, read_labels
+from jinforeg.estimators.votes import is_long, read_votes
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
+from jinforeg.numerics import segment_sums
+
+# Columns that agree less than this beyond chance are not taken for annotators unasked.
+LEAST_KAPPA, MAX_COMPARED = 0.02, 20
 
 
 def evidence_from_votes(
@@ -23,8 +29,10 @@ def evidence_from_votes(
     """`(1 - smoothing) * shares + smoothing / K` for each row with votes.
 
     Args:
-        votes: Each row's answers: a list per row, or a table with one column per annotator and the
-            usual markers for no answer. For counts, pass `{class: count}` mappings.
+        votes: Each row's answers: a list per row, a table with one column per annotator and the
+            usual markers for no answer, or a frame of `task`, `worker` and `label`, whose rows
+            come in the order of `read_votes(votes).tasks`. For counts, pass `{class: count}`
+            mappings. All annotators count alike; `read_votes` lets a fit weigh them.
         smoothing: In `[0, 1)`. It lets a model overrule annotators who all missed the truth (Jin
             and Ghahramani, sections 1 and 4).
         classes: All the classes, if some have no vote.
@@ -39,11 +47,20 @@ def evidence_from_votes(
     """
     if not 0 <= smoothing < 1:
         raise ValueError(f"smoothing must lie in [0, 1), not {smoothing}.")
-    table = np.asarray(votes, object) if hasattr(votes, "shape") else votes
-    rows = [_counted(row) for row in table]
-    classes, shares = encode_labels(rows, len(rows), classes=classes, unlabelled=unlabelled)
-    smoothed = (1 - smoothing) * shares + smoothing / len(classes)
-    return classes, smoothed * has_evidence(shares)[:, None]
+    if is_long(votes):
+        read = read_votes(votes, classes=classes, unlabelled=unlabelled)  # type: ignore[arg-type]
+        identity = np.eye(len(read.classes))
+        counts = segment_sums(identity[read.label[read.answer]], read.task, len(read.tasks))
+        classes, shares = read.classes, as_evidence(counts, len(identity))
+    else:
+        if np.ma.isMaskedArray(votes):
+            votes = np.ma.filled(np.ma.array(votes, dtype=object), np.nan)
+        rows = list(np.asarray(votes, object) if hasattr(votes, "shape") else votes)
+        _refuse_counts(rows, classes)
+        rows = [_counted(row) for row in rows]
+        classes, shares = encode_labels(rows, len(rows), classes=classes, unlabelled=unlabelled)
+    smoothed = (1 - smoothing) * shares + smoothing / shares.shape[1]
+    return np.asarray(classes), smoothed * has_evidence(shares)[:, None]
 
 
 def evidence_from_hierarchy(
@@ -84,3 +101,31 @@ def _counted(answers: Any) -> Any:
     """A row of answers as a mapping, so that a table of numbers is not read as evidence."""
     is_row = isinstance(answers, Iterable) and not isinstance(answers, str)
     return Counter(answers) if is_row else answers
+
+
+def _refuse_counts(rows: list[Any], classes: Any) -> None:
+    """Annotators tend to agree. Columns of counts or of ids do not, and so give themselves away."""
+    try:
+        table = np.array(rows, float)
+    except (TypeError, ValueError):
+        return
+    if table.ndim != 2 or min(table.shape) < 2 or not (table >= 0).all():
+        return
+    if classes is not None and len(classes) != table.shape[1]:
+        return
+    pairs = combinations(table.T[:MAX_COMPARED], 2)
+    # Cohen's kappa, pooled: agreement beyond what the columns' own frequencies give.
+    seen, expected = np.mean([_agreement(*pair) for pair in pairs], axis=0)
+    # Counts also agree by their zeros, but then a large one leaves little for the others.
+    opposed = table.sum(axis=1).var() < table.var(axis=0).sum()
+    if expected < 1 and (opposed or seen - expected <= LEAST_KAPPA * (1 - expected)):
+        raise ValueError(
+            "The columns of votes do not agree as annotators would: they may be counts for each "
+            "class, or ids. For counts, pass a {class: count} mapping for each row; for a line per "
+            "vote, name the columns task, worker and label; for annotators, use read_votes."
+        )
+
+
+def _agreement(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    shuffled = np.searchsorted(np.sort(b), a, "right") - np.searchsorted(np.sort(b), a)
+    return np.mean(a == b), shuffled.mean() / len(b)

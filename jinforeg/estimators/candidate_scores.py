@@ -82,7 +82,7 @@ def _predictions_and_evidence(
     )
     # A class that the training fold lacked keeps its column, with no probability.
     columns = np.array(known + [name for name in names if name not in known], object)
-    prior = as_evidence(align_columns(raw, names, columns))
+    prior = as_evidence(align_columns(raw, names, columns), len(columns))
     weights = has_evidence(prior) * (1.0 if sample_weight is None else np.asarray(sample_weight))
     return align_columns(p, known, columns), prior, require_labels(weights)
 

@@ -1,17 +1,34 @@
-"""Any `y` that a user holds, as sorted class names and an evidence matrix."""
+"""Any `y` that a user holds, as sorted class names and an evidence matrix.
 
+This is the one place that reads `y`. `docs/inputs.md` has its rules as a table.
+"""
+
+import numbers
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import scipy.sparse
 from sklearn.utils.validation import column_or_1d
 
 from jinforeg.checks import refuse_rows
-from jinforeg.evidence import UNLABELLED, as_evidence, check_rows, require_labels
+from jinforeg.evidence import (
+    UNLABELLED,
+    WRAPPED_MARKERS,
+    check_rows,
+    has_evidence,
+    refuse_candidate_lists,
+    refuse_invalid,
+    require_labels,
+    row_shares,
+)
+from jinforeg.missing import factorised, is_gap, looks_missing
 
 # The evidence matrix is dense, and this many entries take 4 GB.
 MAX_ENTRIES = 1 << 29
+# Numbers that other libraries and data sets use for no label.
+OTHER_MARKERS = (-9, -99, -100, -999, -9999)
 _COLLECTIONS = (Set, Mapping, list, tuple, range, np.ndarray)
 
 
@@ -20,53 +37,113 @@ def encode_labels(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes of `y`, and its `(n_rows, K)` evidence matrix.
 
-    Each row of `y` is a class name, a set of names or a `{name: weight}` mapping. `None`, NaN,
-    `pd.NA`, `""` and the marker `unlabelled` mean no label. A rectangular table of numbers, dense
-    or sparse, is an evidence matrix; a data frame's header or `classes` names its columns.
-    `classes` may hold classes that no row has been given.
-
     >>> classes, evidence = encode_labels(["cat", None, {"cat", "dog"}, "owl"], 4)
     >>> classes.tolist(), evidence[1:3].tolist()
     (['cat', 'dog', 'owl'], [[0.0, 0.0, 0.0], [0.5, 0.5, 0.0]])
     """
-    names, weights = read_labels(y, n_rows, classes=classes, unlabelled=unlabelled)
-    found = _sorted_names(names if classes is None else _as_list(classes))
-    unknown = [name not in found.tolist() for name in names]
-    refuse_rows(weights[:, unknown].any(axis=1), f"The label is not in classes={found.tolist()}")
-    if classes is not None and any(_is_missing(name, unlabelled) for name in found.tolist()):
-        raise ValueError(f"classes holds a marker for no label. {_marker_advice(unlabelled)}")
+    return encode_counted(y, n_rows, classes, unlabelled)[:2]
 
-    used = [name for name, column in zip(names, weights.T, strict=True) if column.any()]
-    if len(used) == 1 and (classes is None or len(found) == 1):
-        advice = "" if weights.any(axis=1).all() else _marker_advice(unlabelled)
+
+def encode_counted(
+    y: Any, n_rows: int, classes: Any, unlabelled: Any, max_entries: int = MAX_ENTRIES
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`encode_labels`, and each row's largest count where `y` holds whole numbers, else one."""
+    names, weights = read_labels(
+        y, n_rows, classes=classes, unlabelled=unlabelled, max_entries=max_entries
+    )
+    found = all_classes(names, classes, unlabelled)
+    _check_size(n_rows, len(found), max_entries)
+    refuse_unknown(weights, names, found)
+
+    rows = np.flatnonzero(has_evidence(weights != 0))
+    given = align_columns(weights[rows], names, found)
+    used = found[given.any(axis=0)].tolist()
+    if len(used) == 1:
+        advice = "" if len(rows) == n_rows else _marker_advice(unlabelled)
         raise ValueError(f"y has only one class ({used[0]!r}); two are needed. {advice}".strip())
-    evidence = as_evidence(align_columns(weights, names, found)) if used else weights
-    return found, require_labels(evidence)
+    evidence, counts = np.zeros((n_rows, len(found))), np.ones(n_rows)
+    if used:
+        evidence[rows] = shares = row_shares(given.astype(float))
+        refuse_invalid(rows, shares)
+        counts[rows] = given.max(axis=1) if (given % 1 == 0).all() else 1
+    return found, require_labels(evidence), counts
 
 
 def read_labels(
-    y: Any, n_rows: int, *, classes: Any = None, unlabelled: Any = UNLABELLED
+    y: Any,
+    n_rows: int,
+    *,
+    classes: Any = None,
+    unlabelled: Any = UNLABELLED,
+    max_entries: int = MAX_ENTRIES,
 ) -> tuple[list[Any], np.ndarray]:
     """The class names that `y` mentions, and each row's raw weight on each of them."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    (unlabelled,) = _as_list([unlabelled])
+    if scipy.sparse.issparse(y):
+        _check_size(y.shape[0], y.shape[-1], max_entries)
     table = _as_array(y)
     if table.ndim == 2 and table.shape[1] == 1:
         table = column_or_1d(table, warn=True) if table.dtype != object else table[:, 0]
-    if table.ndim == 2 and table.dtype.kind in "biuf":
-        weights = as_evidence(table, n_rows=n_rows)
-        return _column_names(y, weights.shape[1], classes), weights
     check_rows(table, n_rows)
-    if table.ndim == 1 and table.dtype != object:
-        names, weights = _read_vector(table, unlabelled)
-    else:
-        names, weights = _read_rows(table, unlabelled)
-    continuous = [isinstance(name, float) and not name.is_integer() for name in names]
-    refuse_rows(
-        weights[:, continuous].any(axis=1), "Unknown label type: y is continuous or infinite"
+    if table.ndim == 2 and table.dtype.kind in "biuf":
+        _check_size(*table.shape, max_entries)
+        if classes is None and not scipy.sparse.issparse(y):
+            refuse_candidate_lists(table, "classes= to name the columns")
+        return _column_names(y, table.shape[1], classes), table
+
+    if table.dtype.kind == "f":  # Refused before each distinct value is looked at.
+        refuse_rows(np.isinf(table), "The label is infinite")
+        refuse_rows(
+            (table != np.round(table)) & ~np.isnan(table), "Unknown label type: y is continuous"
+        )
+    rows, entries, values = np.arange(n_rows), table, None
+    if table.ndim == 2 or (
+        table.dtype == object and any(isinstance(row, _COLLECTIONS) for row in table)
+    ):
+        triples = [
+            (row, *pair) for row, entry in enumerate(table) for pair in _weighted_names(entry)
+        ]
+        rows, entries, values = (
+            np.fromiter((t[i] for t in triples), kind)
+            for i, kind in enumerate((int, object, float))
+        )
+    names, code = _named(entries, classes, unlabelled, _is_unsigned(y))
+    continuous = np.array(
+        [isinstance(name, float) and not name.is_integer() for name in [*names, 0]]
     )
+    refuse_rows(
+        np.bincount(rows[continuous[code]]), "Unknown label type: y is continuous or infinite"
+    )
+    _check_size(n_rows, len(names), max_entries)
+    weights, given = np.zeros((n_rows, len(names)), bool if values is None else float), code >= 0
+    np.add.at(weights, (rows[given], code[given]), True if values is None else values[given])
     return names, weights
+
+
+def class_codes(labels: np.ndarray, classes: Any, unlabelled: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes of a vector of names, and each one's index, or -1 for no label."""
+    names, code = _named(labels, classes, unlabelled, _is_unsigned(labels))
+    require_labels(code >= 0)
+    found = all_classes(names, classes, unlabelled)
+    if len(found) < 2:
+        raise ValueError(f"The votes have only one class ({names[0]!r}); two are needed.")
+    place = {name: index for index, name in enumerate(found.tolist())}
+    index = np.array([*(place.get(name, -2) for name in names), -1])[code]
+    refuse_rows(index == -2, f"The label is not in classes={found.tolist()}")
+    return found, index
+
+
+def refuse_unknown(weights: np.ndarray, names: list[Any], classes: np.ndarray) -> None:
+    """Refuse rows that give weight to a name that is not among `classes`."""
+    known = set(classes.tolist())
+    unknown = [column for column, name in enumerate(names) if name not in known]
+    refuse_rows(weights[:, unknown].any(axis=1), f"The label is not in classes={classes.tolist()}")
+
+
+def is_unlabelled(name: Any, unlabelled: Any) -> bool:
+    """Whether `name` is a gap, or one of the markers `unlabelled`."""
+    return is_gap(name) or name in _markers(unlabelled)
 
 
 def align_columns(weights: np.ndarray, names: list[Any], classes: np.ndarray) -> np.ndarray:
@@ -79,14 +156,19 @@ def align_columns(weights: np.ndarray, names: list[Any], classes: np.ndarray) ->
 
 
 def _as_array(y: Any) -> np.ndarray:
-    """A typed array where that loses nothing, else an object array."""
+    """A typed array where that loses nothing, else an object array with gaps for masked entries."""
     if scipy.sparse.issparse(y):
-        _check_size(y.shape[0], y.shape[-1])
         return y.toarray()
-    if isinstance(y, list | tuple) or (getattr(y, "ndim", 0) == 1 and hasattr(y, "isna")):
-        table = np.fromiter(y, object, len(y))
-    else:
-        table = np.asarray(y)
+    if np.ma.isMaskedArray(y):
+        if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf":
+            return y.filled(0)
+        y = np.where(np.ma.getmaskarray(y), None, y.data.astype(object))  # type: ignore[call-overload]
+    if hasattr(y, "isna") and y.ndim == 1:
+        y = list(y)
+    elif nw.dependencies.is_into_series(y):
+        # NumPy would turn integers with gaps into floats.
+        y = nw.from_native(y, series_only=True).to_list()
+    table = np.fromiter(y, object, len(y)) if isinstance(y, list | tuple) else np.asarray(y)
     if table.dtype != object or table.ndim == 0:
         return table
     try:
@@ -96,38 +178,67 @@ def _as_array(y: Any) -> np.ndarray:
     return typed if typed.dtype.kind in "biuf" and typed.size else table
 
 
-def _read_vector(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]:
-    if y.dtype.kind == "f":  # Refused before a column is made for each distinct value.
-        refuse_rows(np.isinf(y), "The label is infinite")
-        refuse_rows((y != np.round(y)) & ~np.isnan(y), "Unknown label type: y is continuous")
-    if y.dtype.kind == "U":  # NumPy spells out a NaN that it finds among strings.
-        y = np.where(y == "nan", "", y)
-    values = np.unique(y)
-    kept = np.flatnonzero([not _is_missing(value, unlabelled) for value in values.tolist()])
-    _check_size(len(y), len(kept))
-    return values[kept].tolist(), np.searchsorted(values, y)[:, None] == kept
+def _named(
+    entries: np.ndarray, classes: Any, unlabelled: Any, unsigned: bool
+) -> tuple[list[Any], np.ndarray]:
+    """The classes among `entries`, and each entry's place among them, or -1 for no label."""
+    distinct, code = factorised(entries)
+    declared = set() if classes is None else set(_as_list(classes))
+    markers = _markers(unlabelled)
+    if entries.dtype.kind in "US":  # NumPy spells out a NaN that it finds among strings.
+        markers |= {"nan", b"nan"} - declared
+    is_class = np.array([not (is_gap(name) or name in markers) for name in distinct], bool)
+    names = [name for name, kept in zip(distinct, is_class, strict=True) if kept]
+    if unlabelled is not None:
+        known = set(names)
+        for name in known - declared:
+            if _may_be_a_marker(name, known, unsigned):
+                raise ValueError(
+                    f"The label {name!r} may be a class, or may mean that a row has no label. For "
+                    f"no label, pass unlabelled={name!r} or write None. For a class, list it in "
+                    "classes=, or pass unlabelled=None."
+                )
+    return names, np.where(is_class, np.cumsum(is_class) - 1, -1)[code]
 
 
-def _read_rows(y: np.ndarray, unlabelled: Any) -> tuple[list[Any], np.ndarray]:
-    column_of: dict[Any, int] = {}
-    rows, columns, values = [], [], []
-    for row, entry in enumerate(y):
-        for name, weight in _weighted_names(entry):
-            if not _is_missing(name, unlabelled):
-                rows.append(row)
-                columns.append(column_of.setdefault(name, len(column_of)))
-                values.append(weight)
-    _check_size(len(y), len(column_of))
-    weights = np.zeros((len(y), len(column_of)))
-    np.add.at(weights, (np.array(rows, int), np.array(columns, int)), values)
-    return list(column_of), weights
+def _may_be_a_marker(name: Any, names: set[Any], unsigned: bool) -> bool:
+    if not isinstance(name, numbers.Real):
+        return looks_missing(name) and not (name == "-" and "+" in names)
+    wrapped = float(name) in WRAPPED_MARKERS
+    return (wrapped and unsigned) or (
+        (wrapped or name in OTHER_MARKERS) and not {name - 1, name + 1} & names
+    )
 
 
-def _check_size(n_rows: int, n_classes: int) -> None:
-    if n_rows * n_classes > MAX_ENTRIES:
+def _markers(unlabelled: Any) -> set[Any]:
+    """The markers for no label. A number may also have been turned into text."""
+    given = _as_list(unlabelled if isinstance(unlabelled, list | tuple | Set) else [unlabelled])
+    text = [str(form(m)) for m in given if isinstance(m, int) for form in (int, float)]
+    text += [marker for marker in given if isinstance(marker, str)]
+    return {*given, *text, *(word.encode() for word in text)}
+
+
+def _is_unsigned(y: Any) -> bool:
+    return str(getattr(y, "dtype", "")).lower().startswith("uint")
+
+
+def all_classes(names: list[Any], classes: Any, unlabelled: Any) -> np.ndarray:
+    """The sorted `classes`, or else the sorted `names`."""
+    names = names if classes is None else _as_list(classes)
+    if classes is not None and any(is_unlabelled(name, unlabelled) for name in names):
+        raise ValueError(f"classes holds a marker for no label. {_marker_advice(unlabelled)}")
+    try:
+        return np.array(sorted(set(names)))
+    except TypeError:
+        kinds = sorted({type(name).__name__ for name in names})
+        raise ValueError(f"Class names must be of one type, but y mixes {kinds}.") from None
+
+
+def _check_size(n_rows: int, n_classes: int, max_entries: int) -> None:
+    if n_rows * n_classes > max_entries:
         raise ValueError(
-            f"y has {n_rows} rows and {n_classes} classes, past the limit of {MAX_ENTRIES} "
-            "entries. Merge classes or use fewer rows."
+            f"y has {n_rows} rows and {n_classes} classes, past the limit of {max_entries:,} "
+            "entries. Merge classes, or fit on fewer rows and predict the rest."
         )
 
 
@@ -145,29 +256,15 @@ def _column_names(y: Any, n_columns: int, classes: Any) -> list[Any]:
     else:
         names = _as_list(classes)
     if len(set(names)) != n_columns or len(names) != n_columns:
-        raise ValueError(f"y has {n_columns} columns, but their class names are {names}.")
+        raise ValueError(
+            f"y has {n_columns} columns, but their class names are {names}. To list each row's "
+            "candidates, give a set for each row."
+        )
     return names
 
 
 def _as_list(names: Any) -> list[Any]:
     return [name.item() if isinstance(name, np.generic) else name for name in names]
-
-
-def _sorted_names(names: list[Any]) -> np.ndarray:
-    try:
-        return np.array(sorted(set(names)))
-    except TypeError:
-        kinds = sorted({type(name).__name__ for name in names})
-        raise ValueError(f"Class names must be of one type, but y mixes {kinds}.") from None
-
-
-def _is_missing(name: Any, unlabelled: Any) -> bool:
-    # NaN differs from itself, and pd.NA answers every comparison with pd.NA.
-    if name is None or (name == name) is not True or name == "":
-        return True
-    if isinstance(name, str) and isinstance(unlabelled, int):
-        return name in (str(unlabelled), str(float(unlabelled)))
-    return (name == unlabelled) is True
 
 
 def _marker_advice(unlabelled: Any) -> str:

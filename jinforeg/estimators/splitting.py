@@ -23,6 +23,7 @@ class LabelledKFold(BaseCrossValidator):
     Args:
         n_splits: The number of folds.
         random_state: Seeds the order in which labels are dealt out.
+        classes: As for the classifier, where `y` needs them to be read.
         unlabelled: The marker for no label, besides `None`, NaN and `""`.
 
     >>> y = ["a", "a", None, "b", "b"]
@@ -30,7 +31,10 @@ class LabelledKFold(BaseCrossValidator):
     [True, True]
     """
 
-    def __init__(self, n_splits: int = 5, *, random_state: int = 0, unlabelled: Any = -1) -> None:
+    def __init__(
+        self, n_splits: int = 5, *, random_state: int = 0, classes: Any = None, unlabelled: Any = -1
+    ) -> None:
+        self.classes = classes
         self.n_splits = n_splits
         self.random_state = random_state
         self.unlabelled = unlabelled
@@ -53,7 +57,7 @@ class LabelledKFold(BaseCrossValidator):
         """
         check_count("n_splits", self.n_splits, least=2)
         n_rows = np.shape(X)[0]
-        evidence = encode_labels(y, n_rows, unlabelled=self.unlabelled)[1]
+        evidence = encode_labels(y, n_rows, classes=self.classes, unlabelled=self.unlabelled)[1]
         rows = np.flatnonzero(has_evidence(evidence))
         rows = np.random.default_rng(self.random_state).permutation(rows)
         fold = np.full(n_rows, -1)
@@ -90,6 +94,8 @@ def hidden_label_score(estimator: BaseEstimator, X: MatrixLike, y: MatrixLike) -
     [1.0, 1.0]
     """
     while isinstance(estimator, Pipeline):
-        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        # Step by step: a slice of the pipeline that ends in a stateless step calls itself unfitted.
+        for _, step in estimator.steps[:-1]:
+            X = X if step in (None, "passthrough") else step.transform(X)
         estimator = estimator[-1]
     return estimator.with_rows(X).score(X, y)

@@ -9,6 +9,7 @@ from sklearn.utils import check_array
 from jinforeg.checks import check_length, is_traced, refuse_rows
 from jinforeg.features.maps import WIDE_COLUMNS
 from jinforeg.features.rows import Features
+from jinforeg.numerics import normalised
 
 # Narrow sparse data is made dense up to this many entries (1 GB), which lets it be whitened.
 DENSE_ENTRIES = 1 << 27
@@ -30,14 +31,21 @@ def check_features(X: Any) -> Features:
     return X
 
 
+def check_weights(weights: Any, n_rows: int, name: str) -> np.ndarray:
+    """One non-negative number for each row, not all zero."""
+    weights = np.asarray(weights, float)
+    check_length(name, weights.shape, n_rows)
+    refuse_rows(
+        ~(np.isfinite(weights) & (weights >= 0)), f"The {name} is negative, NaN or infinite"
+    )
+    if not weights.any():
+        raise ValueError(f"The {name} is zero everywhere.")
+    return weights
+
+
 def check_mass(mass: Any, n_rows: int) -> np.ndarray:
     """Masses of the rows, summing to one; uniform by default."""
-    mass = np.ones(n_rows) if mass is None else np.asarray(mass, float)
-    check_length("mass", mass.shape, n_rows)
-    refuse_rows(~(np.isfinite(mass) & (mass >= 0)), "The mass is negative, NaN or infinite")
-    if not mass.any():
-        raise ValueError("The mass is zero everywhere.")
-    return mass / mass.sum()
+    return normalised(np.ones(n_rows) if mass is None else check_weights(mass, n_rows, "mass"))
 
 
 def training_features(X: Any) -> Features:

@@ -16,7 +16,7 @@ from jinforeg.checks import refuse_rows
 from jinforeg.features.checking import DENSE_ENTRIES
 from jinforeg.features.maps import WIDE_COLUMNS
 from jinforeg.features.rows import Features
-from jinforeg.missing import is_gap, looks_missing
+from jinforeg.missing import factorised, is_gap, looks_missing
 from jinforeg.numerics import dense, namespace
 
 # Rows enough to measure a column.
@@ -155,9 +155,8 @@ def _read_column(
         _refuse_infinity(values[:, None], f"Column {name!r}")
         return values.astype(float)
     try:
-        place: dict[Any, int] = {}
-        codes = np.array([place.setdefault(value, len(place)) for value in values.tolist()])
-        distinct = [None if is_gap(value) else value for value in place]
+        distinct, codes = factorised(values)
+        distinct = [None if is_gap(value) else value for value in distinct]
         parsed = np.array([_number(value) for value in distinct], float)
     except TypeError as error:
         raise UnusableColumnError(

@@ -68,7 +68,7 @@ class Scaled:
 
     @classmethod
     def by_range(cls, X: Features) -> Self:
-        """Columns over their ranges, so that rare ones are not inflated, with variance one in all."""
+        """Columns over their ranges, which does not inflate rare ones; unit variance in all."""
         spread = dense(X.max(axis=0)).astype(float) - dense(X.min(axis=0))
         mean = X.mean(axis=0, dtype=float)
         varies = spread > ROUNDING * abs(mean)

@@ -64,3 +64,12 @@ class Fitted(NamedTuple):
 def mixed_proba(fitted: dict[str, Fitted], sources: Sources, rows: Any = slice(None)) -> Any:
     """`sum_m weight_m p_m(y | view_m(x))` for these rows; zero if there are no members."""
     return sum(m.weight * m.model.proba(m.view(sources, rows)) for m in fitted.values())
+
+
+def member_weights(fitted: dict[str, Fitted], **others: Any) -> dict[str, float]:
+    """The share of each member that has one, largest first."""
+    weights = {name: float(member.weight) for name, member in fitted.items()} | others
+    used = sorted(
+        ((name, float(w)) for name, w in weights.items() if w > 0), key=lambda item: -item[1]
+    )
+    return {name: weight / sum(w for _, w in used) for name, weight in used}

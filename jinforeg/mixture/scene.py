@@ -1,4 +1,4 @@
-"""What `InfoRegClassifier` knows of the rows before it sees a label: links, and views for models."""
+"""What `InfoRegClassifier` knows of the rows before it sees a label: links, and models' views."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,6 +73,7 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
         return Scene(links, point, row, sample, {}, {})
 
     sources, rank = {"scaled": scaled[row]}, max(TUNED.components, 2 * n_classes)
+    sources["raw"] = sources["scaled"] if raw is None else raw[row]
     views = _plain_views(sources, sample, rank)
     sources["base"] = over_blocks(lambda rows: views["base"](sources, rows), xp.arange(len(row)))
     sources["smoothed"] = _smoothed(cover, sources["base"])
@@ -94,7 +95,6 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
         ranks = base.then(Ranks.fit(base(sources, sample)))
         views["laplace"] = ranks.then(*nystrom(ranks(sources, sample), "cityblock"))
         # Whether the columns share a unit was a guess, so one member takes the other side.
-        sources["raw"] = sources["scaled"] if raw is None else raw[row]
         views["other_scale"] = View("raw", (Standardised.fit(sources["raw"][sample], raw is None),))
     return Scene(links, point, row, sample, sources, views)
 

@@ -1,4 +1,4 @@
-"""One eager fit of `InfoRegClassifier` on a scene, and the reruns with labels hidden that judge it."""
+"""One eager fit of `InfoRegClassifier` on a scene, and the reruns with hidden labels."""
 
 import functools
 from typing import Any
@@ -8,15 +8,18 @@ import numpy as np
 
 from jinforeg import devices
 from jinforeg.evidence import has_evidence
-from jinforeg.mixture.calibration import Calibration, fit_calibration
-from jinforeg.mixture.diagnostics import HeldOut, refuted_rows
-from jinforeg.mixture.folds import Labels
+from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
+from jinforeg.mixture.judged import Judged
 from jinforeg.mixture.scene import Scene
 from jinforeg.mixture.semi_supervised import Plan, fit_scene, refit_folds
+from jinforeg.mixture.stacking import SELECTION_ROWS
 from jinforeg.numerics import float_type, namespace, normalised, segment_sums
 from jinforeg.objectives.free_energy import posterior
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.settings import TUNED
+
+# Standard errors by which the labels must contradict a class prior to overrule it.
+REFUTING_ERRORS = 4.0
 
 
 def _fit(scene: Scene, rows: Any, evidence: Any, weight: Any, prior: Any, plan: Plan) -> Any:
@@ -30,8 +33,8 @@ _fit_on_device = devices.on_default_device(_fit, "plan")
 _refit_on_device = devices.on_default_device(refit_folds, "plan")
 
 
-class Transduction:
-    """A fit, on the host. What takes more runs is computed when first needed, and kept."""
+class Transduction(Judged):
+    """The result of a fit, on the host, for each point."""
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Transduction:
         self.rows = rows[order]
         report_convergence(self.result.converged, "The fit did not converge.")
 
+        self.result = self.result._replace(reached=self.result.reached & (self.mass > 0))
         result, labels = self.result, self.labels
         share = (
             (self.mass * result.reached) @ result.probs
@@ -75,12 +79,6 @@ class Transduction:
         weighted = (shown * self.labels.weight)[:, None] * self.posteriors
         return segment_sums(weighted, self._place, len(self.labelled_points))
 
-    def transduction(self) -> np.ndarray:
-        """The index of each row's likeliest class."""
-        winners = self.winners(self.probs)[self.point]
-        winners[self.rows] = self.winners(self.pooled())[self._place]
-        return winners
-
     def winners(self, probs: np.ndarray) -> np.ndarray:
         """The likeliest class of each row. Ties do not depend on how the classes are numbered."""
         evidence = self.labels.evidence
@@ -90,70 +88,66 @@ class Transduction:
         return order[probs[:, order].argmax(axis=1)]
 
     @functools.cached_property
-    def held_out(self) -> HeldOut:
-        """What the mixture says of each label while it is hidden, with all rows kept."""
-        result, tested = self.result, self.labels.fold >= 0
-        kept = result.held_out and result.hidden_probs.any(axis=1).sum() == tested.sum()
-        if (
-            kept
-            and len(result.hidden_probs) == len(tested)
-            and result.cover.reached[self.point].all()
-        ):
-            return self._held_out(result.hidden_probs, tested, 1)
-        return self._hidden_in_turn(1)
-
-    @functools.cached_property
-    def cross_examined(self) -> HeldOut:
-        """`held_out`, averaged with a rerun without the labels that it refutes.
-
-        A wrong label casts doubt on the right ones near it, but a refuted one may be right.
-        """
-        first = self.held_out
-        refuted = np.isin(self.rows, refuted_rows(first))
-        if not refuted.any():
-            return first
-        return first._replace(probs=np.sqrt(first.probs * self._hidden_in_turn(~refuted).probs))
-
-    def _hidden_in_turn(self, trusted: Any) -> HeldOut:
-        labels = self.labels._replace(weight=self.labels.weight * trusted)
-        with elapsed_time("held-out labels"):
-            found = _refit_on_device(
-                self.scene, labels, self.given_prior, self.result, plan=self.plan
-            )
-            return self._held_out(*jax.device_get(found), trusted)
-
-    def _held_out(self, probs: np.ndarray, reached: np.ndarray, trusted: Any) -> HeldOut:
-        labels, probs, reached = self.labels, probs.astype(float), reached.copy()
-        for hidden in labels.hidden(every_fold=True):
-            copies = self.pooled(trusted * ~hidden)[self._place[hidden]]
-            probs[hidden] = normalised(copies + TUNED.prior_rows * probs[hidden])
-        tested = labels.fold >= 0
-        weight = labels.importance(self.class_prior)[tested] + np.finfo(np.float32).tiny
-        weight *= len(weight) / (weight.sum() or 1)
-        return HeldOut(
-            self.rows[tested], labels.evidence[tested], probs[tested], reached[tested], weight
-        )
-
-    @functools.cached_property
-    def calibration(self) -> Calibration:
-        _, evidence, probs, reached, weight = self.held_out
-        return fit_calibration(probs[reached], evidence[reached], weight[reached])
-
-    @functools.cached_property
     def calibrated(self) -> np.ndarray:
         """Calibrated `probs`, for an unlabelled row at each point. Islands keep the prior."""
         return np.where(
             self.result.reached[:, None], self.calibration(self.probs), self.class_prior
         )
 
-    @functools.cached_property
-    def calibrated_labels(self) -> np.ndarray:
-        """The same for the rows with evidence, at each labelled point. Evidence excludes classes."""
+    def best_classes(self, rows: Any = slice(None)) -> np.ndarray:
+        winners = self.winners(self.probs)[self.point]
+        winners[self.rows] = self.winners(self.pooled())[self._place]
+        return winners[rows]
+
+    def own_probs(self) -> np.ndarray:
+        """For the rows with evidence at each labelled point: calibrated, within what it allows."""
         own = normalised(self.pooled())
-        return self.calibration(own, own > 0)
+        return own if self._by_folds else self.calibration(own, own > 0)
 
     def label_distributions(self) -> np.ndarray:
         """Calibrated probabilities for each row."""
         probs = self.calibrated[self.point]
-        probs[self.rows] = self.calibrated_labels[self._place]
+        probs[self.rows] = self.own_probs()[self._place]
         return probs
+
+    def hidden_probs(self, trusted: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        result, labels = self.result, self.labels
+        complete = result.held_out and len(labels.fold) <= ENOUGH_HIDDEN
+        if trusted is None and complete and result.cover.reached[self.point].all():
+            probs, reached = result.hidden_probs.copy(), np.ones(len(labels.fold), bool)
+        else:
+            shown = labels if trusted is None else labels._replace(weight=labels.weight * trusted)
+            with elapsed_time("held-out labels"):
+                found = _refit_on_device(
+                    self.scene, shown, self.given_prior, result, plan=self.plan
+                )
+                probs, reached = (np.array(part) for part in jax.device_get(found))
+        for hidden in labels.hidden(every_fold=True):
+            copies = self.pooled(~hidden if trusted is None else trusted & ~hidden)
+            probs[hidden] = normalised(
+                copies[self._place[hidden]] + TUNED.prior_rows * probs[hidden]
+            )
+        return probs, reached
+
+    def refutes_prior(self) -> bool:
+        """Whether the labels contradict the given class prior.
+
+        If the prior is right, the hidden labels' rates of confusion, weighted by it, add up to the
+        shares of the predicted classes. That holds however good the classifier is.
+        """
+        result, labels = self.result, self.labels
+        if result.hidden_probs is None:
+            probs = result.cover.probs[labels.point]
+        else:
+            probs, labels = result.hidden_probs, labels.thinned(SELECTION_ROWS)
+        identity, prior = np.eye(probs.shape[1]), self.class_prior
+        truth = posterior(probs, labels.evidence) * probs.any(axis=1, keepdims=True)
+        counts = truth.T @ identity[probs.argmax(axis=1)]
+        size = counts.sum(axis=1, keepdims=True)
+        actual = normalised(self.mass * result.reached) @ identity[result.probs.argmax(axis=1)]
+        cautious = (counts + 1) / (size + 2)
+        variance = prior**2 @ (cautious * (1 - cautious) / (size + 1))
+        variance += actual * (1 - actual) / len(self.point)
+        return bool(
+            (abs(prior @ normalised(counts) - actual) > REFUTING_ERRORS * variance**0.5).any()
+        )

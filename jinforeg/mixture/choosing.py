@@ -15,6 +15,9 @@ INFLUENCE_STEPS = 30
 SMOOTHING_STEPS = 4
 # Even a confident area is worth a label if it is far from all of them.
 BASE_DOUBT = 0.05
+AUDIT_EVERY = 3
+# Labels in the order of the audit are taken for one once chance would do that this rarely.
+AUDIT_BY_CHANCE = 1e-4
 
 
 def choose_points(
@@ -22,6 +25,7 @@ def choose_points(
 ) -> np.ndarray:
     """Up to `count` unlabelled points: one on each island, largest first, then doubtful ones.
 
+    Every third label is drawn at random, so that `audited` labels can judge the fit.
     A point's worth is the doubt around it, discounted by how much of a random walk from the
     labels already ends there. Each choice counts as a label for the next, which keeps them apart.
     """
@@ -44,15 +48,36 @@ def choose_points(
         return smoothed(start / degree, INFLUENCE_STEPS)
 
     covered, chosen = influence(labelled), np.empty(count, int)
+    at_random = (point for point in audit_order(mass) if available[point])
     with progress_bar(count, "rows to label") as bar:
         for turn in range(count):
-            worth = degree * smoothed(doubt / (1 + covered) ** 2, SMOOTHING_STEPS)
-            wanted = available & (component == islands[turn]) if turn < len(islands) else available
-            chosen[turn] = point = int(np.where(wanted, worth, -1).argmax())
+            on_island = turn < len(islands)
+            if not on_island and (len(labelled) + turn + 1) % AUDIT_EVERY == 0:
+                chosen[turn] = point = next(at_random)
+            else:
+                worth = degree * smoothed(doubt / (1 + covered) ** 2, SMOOTHING_STEPS)
+                wanted = available & (component == islands[turn]) if on_island else available
+                chosen[turn] = point = int(np.where(wanted, worth, -1).argmax())
             available[point] = False
             covered = covered + influence(point)
             bar.update()
     return chosen
+
+
+def audit_order(mass: np.ndarray) -> np.ndarray:
+    """The points in a random order, by mass. It is always the same, so any later fit knows it."""
+    points = np.flatnonzero(mass > 0)
+    return points[
+        np.argsort(np.random.default_rng(2002).exponential(size=len(points)) / mass[points])
+    ]
+
+
+def audited(mass: np.ndarray, labelled: np.ndarray) -> np.ndarray | None:
+    """The labelled points that `choose_points` drew at random, or `None` if it did not."""
+    order = audit_order(mass)
+    count = int(np.append(np.isin(order, labelled), False).argmin())
+    by_chance = min(mass[labelled].sum(), 1) ** count
+    return order[:count] if by_chance < AUDIT_BY_CHANCE else None
 
 
 @jax.jit
