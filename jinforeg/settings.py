@@ -63,7 +63,7 @@ class Settings(NamedTuple):
     # The mixture.
     # Classes whose regions hold less than this part of other classes lie on separate sheets, and
     # the cover's prior odds grow as the fourth power of the margin.
-    sheet_conductance: float = 0.1
+    sheet_conductance: float = 0.11
     # The part of a smoothed row that comes from its neighbours.
     smoothing: float = 0.85
     # Wider features are projected on this many principal components, and Gaussians take half.
@@ -72,7 +72,7 @@ class Settings(NamedTuple):
     unlabelled_weight: float = 3.0
     # A prior is worth this many rows: on the members' weights, on a class's variances, and on a
     # point whose duplicates have labels.
-    prior_rows: float = 3.0
+    prior_rows: float = 2.0
     # The chance that a label is beyond any member. A member with less weight than this is dropped.
     negligible: float = 0.02
     # An annotator's confusions lean on the crowd's pattern by this many votes for each class.

@@ -16,6 +16,7 @@ from jinforeg.evidence import has_evidence
 from jinforeg.features.maps import WIDE_COLUMNS, principal_axes
 from jinforeg.features.rows import Features
 from jinforeg.numerics import float_type, matmul, namespace, segment_sums
+from jinforeg.objectives.free_energy import annealed_e_step
 
 
 class Entries(NamedTuple):
@@ -108,6 +109,13 @@ class Targets(NamedTuple):
 
     log_prior: Any  # (K, rows); zero on rows without evidence
     weight: Any  # (..., rows); zero on padding and on held-out rows
+    log_tilt: Any = None  # (K, rows): factors on the model's probabilities, annealed with them
+
+    def e_step(self, log_p: Any, beta: Any) -> tuple[Any, Any]:
+        """`annealed_e_step` for each lane."""
+        if self.log_tilt is not None:
+            log_p = log_p + self.log_tilt[(None,) * (self.weight.ndim - 1)]
+        return annealed_e_step(log_p, self.log_priors, beta, axis=-2)
 
     @property
     def log_priors(self) -> Any:

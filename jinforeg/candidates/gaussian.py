@@ -10,7 +10,6 @@ from typing import Any
 from jinforeg.candidates.design import Design, Targets
 from jinforeg.loops import while_loop
 from jinforeg.numerics import matmul, namespace, normalised, softmax
-from jinforeg.objectives.free_energy import annealed_e_step
 from jinforeg.settings import TUNED
 
 # EM stops once q moves less than this per row, or at its cap. Held-out rows then judge the result.
@@ -100,7 +99,7 @@ def fit_gaussians(
         coefficients += xp.log(shares + 1e-20) * is_bias[(None,) * (q.ndim - 1)]
         exponent = beta * xp.minimum(n_steps / annealing, 1).astype(q.dtype)
         logits = design.logits(coefficients, q.shape[-1])
-        new_q = annealed_e_step(logits, targets.log_priors, exponent, axis=-2)[0]
+        new_q = targets.e_step(logits, exponent)[0]
         return n_steps, (weight * abs(new_q - q)).sum() / weight.sum(), new_q, coefficients
 
     def unfinished(state: tuple[Any, ...]) -> Any:

@@ -11,7 +11,6 @@ from jinforeg.candidates.design import Design, Targets
 from jinforeg.candidates.lbfgs import Evaluation, Minimum, minimise
 from jinforeg.loops import repeat
 from jinforeg.numerics import decayed, log_softmax, namespace
-from jinforeg.objectives.free_energy import annealed_e_step
 
 # Starting EM from zero falls into poor optima, so it starts from Naive and raises beta.
 BETAS = (0.0, 0.5, 0.75, 1.0)
@@ -59,7 +58,7 @@ def alternate(
         soft_labels = targets._replace(log_prior=log_q)
         found = descend(design, soft_labels, l2, 0.0, old.coefficients, CREEP * tol, max_iter)
         log_p = _log_proba(design, targets, found.point)
-        q, losses = annealed_e_step(log_p, targets.log_prior, beta, axis=0)
+        q, losses = targets.e_step(log_p, beta)
         value = jnp.sum(targets.weight * losses) + l2 * jnp.sum(found.point[:, :-1] ** 2) / 2
         # How far q moved is how much the E-step lowered F, without subtracting two large numbers.
         shift = jnp.sum(targets.weight * jnp.sum((jnp.sqrt(q) - jnp.exp(log_q / 2)) ** 2, axis=0))
@@ -104,7 +103,7 @@ def _evaluate(
 ) -> Evaluation:
     """Eq. 7 at its best `q`, plus an L2 penalty with the weight `ridge` on each column."""
     log_p = _log_proba(design, targets, coefficients)
-    q, losses = annealed_e_step(log_p, targets.log_priors, beta, axis=-2)
+    q, losses = targets.e_step(log_p, beta)
     p, weight, pull = decayed(log_p), targets.weight[..., None, :], ridge * coefficients
     value = (targets.weight * losses).sum() + (pull * coefficients).sum() / 2
     return Evaluation(

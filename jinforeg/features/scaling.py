@@ -59,7 +59,11 @@ def fit_scaling(sample: Features, n_numeric: int) -> Scores | Scaled | None:
         if not scipy.sparse.issparse(sample):
             return Scores.fit(sample)
         giants = widest
-    elif len(giants) > len(rest) and not scipy.sparse.issparse(sample):
+    elif (
+        len(giants) > len(rest)
+        and not _share_a_unit(spread[giants])
+        and not scipy.sparse.issparse(sample)
+    ):
         return Scores.fit(sample)
     scale = np.ones(len(spread))
     scale[giants] = np.median(spread[rest]) / spread[giants]

@@ -29,6 +29,7 @@ def choose_points(
     A point's worth is the doubt around it, discounted by how much of a random walk from the
     labels already ends there. Each choice counts as a label for the next, which keeps them apart.
     """
+    links = jax.device_put(links)
     mass, component, degree = jax.device_get((links.mass, links.component, links.degree))
     available = mass > 0
     available[labelled] = False
@@ -39,13 +40,10 @@ def choose_points(
     # The walk's height if all labels, old and new, were spread evenly.
     even = (len(labelled) + count) / degree[mass > 0].sum()
 
-    def smoothed(values: np.ndarray, steps: int) -> np.ndarray:
-        return np.asarray(_smoothed(links, values.astype(mass.dtype), steps))
-
     def influence(points: np.ndarray | int) -> np.ndarray:
         start = np.zeros(len(mass))
         start[points] = 1 / even
-        return smoothed(start / degree, INFLUENCE_STEPS)
+        return smoothed(links, start / degree, INFLUENCE_STEPS)
 
     covered, chosen = influence(labelled), np.empty(count, int)
     at_random = (point for point in audit_order(mass) if available[point])
@@ -55,7 +53,7 @@ def choose_points(
             if not on_island and (len(labelled) + turn + 1) % AUDIT_EVERY == 0:
                 chosen[turn] = point = next(at_random)
             else:
-                worth = degree * smoothed(doubt / (1 + covered) ** 2, SMOOTHING_STEPS)
+                worth = degree * smoothed(links, doubt / (1 + covered) ** 2, SMOOTHING_STEPS)
                 wanted = available & (component == islands[turn]) if on_island else available
                 chosen[turn] = point = int(np.where(wanted, worth, -1).argmax())
             available[point] = False
@@ -80,9 +78,13 @@ def audited(mass: np.ndarray, labelled: np.ndarray) -> np.ndarray | None:
     return order[:count] if by_chance < AUDIT_BY_CHANCE else None
 
 
+def smoothed(links: Links, values: np.ndarray, steps: int) -> np.ndarray:
+    """Means over a lazy random walk, which does not swing on a tree or a chain."""
+    return np.asarray(_smoothed(links, values.astype(links.mass.dtype), steps))
+
+
 @jax.jit
 def _smoothed(links: Links, values: jax.Array, steps: int) -> jax.Array:
-    """Means over a lazy random walk, which does not swing on a tree or a chain."""
 
     def step(_: jax.Array, u: jax.Array) -> jax.Array:
         return 0.2 * u + 0.8 * links.sums(u) / links.degree[:, None]

@@ -56,7 +56,7 @@ class SuspectLabels(NamedTuple):
 
 
 def estimate_accuracy(held_out: HeldOut, calibration: Calibration) -> AccuracyEstimate:
-    """The weighted share of hidden labels that were predicted, with Jeffreys' interval.
+    """The weighted share of hidden labels predicted, with Clopper and Pearson's interval.
 
     A set or a prior gives as much credit as it makes the predicted class likely.
     """
@@ -67,7 +67,8 @@ def estimate_accuracy(held_out: HeldOut, calibration: Calibration) -> AccuracyEs
     accuracy = float(np.average(credit, weights=weight))
     size = weight.sum() ** 2 / (weight**2).sum()
     hits, misses = accuracy * size + 0.5, (1 - accuracy) * size + 0.5
-    low, high = betaincinv(hits, misses, [0.025, 0.975]).tolist()
+    ends = betaincinv([hits - 0.5, hits + 0.5], [misses + 0.5, misses - 0.5], [0.025, 0.975])
+    low, high = np.where(np.isnan(ends), [0, 1], ends).tolist()
     error = float(np.sqrt(hits * misses / (size + 2)) / (size + 1))
     return AccuracyEstimate(accuracy, error, min(low, accuracy), max(high, accuracy), len(weight))
 

@@ -15,6 +15,7 @@ from jinforeg.loops import over_blocks
 from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
 from jinforeg.mixture.judged import Judged
 from jinforeg.mixture.supervised import Plan, fit_rows, predict_rows, refit_folds
+from jinforeg.mixture.training import tilted
 from jinforeg.numerics import dense, float_type, normalised, ratio
 from jinforeg.objectives.free_energy import posterior
 from jinforeg.progress import elapsed_time, report_convergence
@@ -40,8 +41,6 @@ class Induction(Judged):
         self.X, self.rows = X, rows[_canonical_order(X[rows], evidence[rows])].astype(np.int32)
         evidence = evidence[self.rows]
         self.plan = Plan(bool(np.count_nonzero(evidence) > len(rows)), beta, linear_only, l2)
-        if beta and not linear_only:
-            evidence = without_distractors(evidence)
         self.labels = Labels.dealt(
             self.rows, evidence.astype(dtype), weight[self.rows].astype(dtype)
         )
@@ -68,28 +67,21 @@ class Induction(Judged):
 
     @functools.cached_property
     def _distributions(self) -> np.ndarray:
-        probs, evidence = self.proba(self.X), self.labels.evidence.astype(float)
+        probs, evidence = (
+            self.proba(self.X),
+            tilted(self.labels.evidence.astype(float), self.result.tilt),
+        )
         if self.plan.beta and self.plan.ambiguous:
             probs[self.held_out.rows] = self.calibration(self.held_out.probs)
         probs[self.rows] = posterior(probs[self.rows] ** self.plan.beta, evidence)
         return probs
 
     def label_distributions(self) -> np.ndarray:
-        """Each row's posterior, from a fit that did not see it; without evidence, its prediction."""
+        """Each row's posterior, from a fit that did not see it, or else its prediction."""
         return self._distributions.copy()
 
     def judged_by_folds(self) -> "Induction":
         return self
-
-
-def without_distractors(evidence: np.ndarray) -> np.ndarray:
-    """TEMP"""
-    is_set = (
-        np.ptp(np.where(evidence > 0, evidence, evidence.max(axis=1, keepdims=True)), axis=1) == 0
-    )[:, None]
-    return np.where(
-        is_set, normalised(evidence * (1 + np.count_nonzero(evidence, axis=0)) ** -0.25), evidence
-    )
 
 
 def _canonical_order(X: Features, evidence: np.ndarray) -> np.ndarray:

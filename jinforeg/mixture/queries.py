@@ -76,7 +76,7 @@ class QueryIndex:
         fitted = self.fitted
         with np.errstate(over="ignore", invalid="ignore"):
             probs, known, same = self._answers(scaled, raw)
-        known, prior = np.nan_to_num(known)[:, None], fitted.class_prior
+        known, prior = np.nan_to_num(known).clip(0, 1)[:, None], fitted.class_prior
         probs = known * np.nan_to_num(probs) + (1 - known) * prior
         if calibrate:
             probs = known * fitted.calibration(probs) + (1 - known) * probs

@@ -35,9 +35,9 @@ MEMBERS = (
     Member("gaussian", "smoothed_leading", 0.5, prior=2),
     Member("maxent", "linear", 0.05, sharpness=2),
     Member("gaussian", "leading", 0.5),
-    Member("diagonal", "squares", 0.1),
+    Member("diagonal", "squares", 0.1, prior=0.5),
     Member("maxent", "rbf", 0.05),
-    Member("maxent", "laplace", 0.03, sharpness=2),
+    Member("maxent", "laplace", 0.03, sharpness=3),
     Member("gaussian", "other_scale", 0.05, prior=0.5),
 )
 

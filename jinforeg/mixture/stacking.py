@@ -61,7 +61,7 @@ def fit_stack(
         rows = trainer.labels._replace(evidence=outsider.probs).thinned(SELECTION_ROWS)
         probs.append(rows.evidence * hidden.any(axis=0)[:, None])
         prior = xp.append((1 - outsider.prior) * prior, outsider.prior)
-    chances = xp.stack([likelihoods(p, labels.evidence) for p in probs])
+    chances = xp.stack([likelihoods(p, selector.evidence) for p in probs])
     importance = labels.importance(trainer.class_prior) * hidden.any(axis=0)
     weights = mixture_weights(chances, importance, prior)
     if prefer_first:

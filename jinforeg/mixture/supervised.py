@@ -36,6 +36,7 @@ class Result(NamedTuple):
 
     stack: Stack
     views: dict[str, View]
+    tilt: Any
     squared_reach: Any
     class_prior: Any
 
@@ -50,15 +51,20 @@ def fit_rows(X: Features, labels: Labels, plan: Plan) -> Result:
         z_scores = Standardised.fit(X[sample.point], weight=sample.weight)
         views = {"linear": View("X", (z_scores,))}
         views |= {} if plan.linear_only else _nonlinear(views["linear"], X[sample.point])
-    trainer, members = _trainer(X, views, labels, plan)
+    tilt = (
+        _tilt(X, views, sample, plan)
+        if plan.beta and plan.ambiguous and not plan.linear_only
+        else None
+    )
+    trainer, members = _trainer(X, views, labels, tilt, plan)
     stack = fit_stack(trainer, members, search=plan.l2 is None, prefer_first=True)
     reach = over_blocks(lambda rows: _squared_norms(views["linear"]({"X": X}, rows)), labels.point)
-    return Result(stack, views, xp.max(reach), normalised(labels.counts))
+    return Result(stack, views, tilt, xp.max(reach), normalised(labels.counts))
 
 
 def refit_folds(X: Features, labels: Labels, result: Result, plan: Plan) -> Any:
     """The mixture's probabilities for each row that can be hidden, while it is."""
-    return hidden_probs(*_trainer(X, result.views, labels, plan), result.stack.fitted)
+    return hidden_probs(*_trainer(X, result.views, labels, result.tilt, plan), result.stack.fitted)
 
 
 def predict_rows(X: Features, result: Result) -> Any:
@@ -96,10 +102,17 @@ def _nonlinear(linear: View, sample: Any) -> dict[str, View]:
 
 
 def _trainer(
-    X: Features, views: dict[str, View], labels: Labels, plan: Plan
+    X: Features, views: dict[str, View], labels: Labels, tilt: Any, plan: Plan
 ) -> tuple[Trainer, list[Member]]:
     names = [name for name in SHRINKAGE if name in views]
     members = [Member("maxent", name, plan.l2 or FIRST_L2) for name in names]
     members += [Member("gaussian", name, SHRINKAGE[name]) for name in names if len(names) > 1]
     tol = 1e-8 if len(members) == 1 else 1e-5
-    return Trainer({"X": X}, views, labels, plan.ambiguous, plan.beta, tol=tol), members
+    return Trainer({"X": X}, views, labels, plan.ambiguous, plan.beta, tilt=tilt, tol=tol), members
+
+
+def _tilt(X, views, sample, plan):
+    return ((sample.evidence > 0).sum(0).astype("f4") + 1) ** -E
+
+
+E = 0.25

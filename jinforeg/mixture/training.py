@@ -1,6 +1,7 @@
 """Fit a member to labelled rows: once for each fold of hidden labels, and once to them all."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from jinforeg.candidates.design import Design, Rotation, make_targets
@@ -45,8 +46,14 @@ class Trainer:
     beta: float = 1.0  # 0 for Naive, 1 for EM
     unlabelled: Any = None  # a sample of the points, for the Gaussians
     class_prior: Any = None
+    tilt: Any = None  # (K,): factors on the classes within a candidate set
     tol: float = 1e-6
     _designs: dict = dataclasses.field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def evidence(self) -> Any:
+        """The labels' evidence, with the tilt."""
+        return tilted(self.labels.evidence, self.tilt)
 
     def trial(self, member: Member, hidden: Any, search: bool = False) -> Trial:
         """Fit without each row of `hidden` in turn. `search` climbs to the best L2 weight."""
@@ -68,7 +75,7 @@ class Trainer:
 
         def score(trial: Trial) -> Any:
             weight = normalised(self.labels.weight * hidden.any(axis=0))
-            return (weight * xp.log(likelihoods(trial.probs, self.labels.evidence))).sum()
+            return (weight * xp.log(likelihoods(trial.probs, self.evidence))).sum()
 
         def climb(state: tuple[Trial, Any, Any]) -> tuple[Trial, Any, Any]:
             best, factor, step = state
@@ -125,6 +132,8 @@ class Trainer:
             weight = xp.concatenate([weight, xp.repeat(each, size, axis=-1)], axis=-1)
             evidence = xp.pad(evidence, ((0, size), (0, 0)))
         targets = make_targets(evidence, weight)
+        if self.tilt is not None:
+            targets = targets._replace(log_tilt=xp.log(tilts(evidence, self.tilt)).T.copy())
         if member.model != "maxent":
             covariance = shared_covariance if member.model == "gaussian" else diagonal_covariances
             steps = STEPS_WITH_UNLABELLED if self._with_unlabelled(member) else MAX_STEPS
@@ -150,3 +159,15 @@ def likelihoods(probs: Any, evidence: Any) -> Any:
     """`sum_y evidence p` for each row, with some left to chance so that no row decides alone."""
     agreement = (probs * evidence).sum(axis=1)
     return (1 - TUNED.negligible) * agreement + TUNED.negligible / evidence.shape[1]
+
+
+def tilts(evidence: Any, tilt: Any) -> Any:
+    """Each class's factor, at most one, in the rows that are sets. Priors and votes are left alone."""
+    largest = evidence.max(axis=1, keepdims=True)
+    is_set = ((evidence == 0) | (evidence == largest)).all(axis=1, keepdims=True)
+    return namespace(evidence).where(is_set, tilt[None, :] / tilt.max(), 1)
+
+
+def tilted(evidence: Any, tilt: Any) -> Any:
+    """`evidence` with the `tilts`, if there are any."""
+    return evidence if tilt is None else normalised(evidence * tilts(evidence, tilt))
