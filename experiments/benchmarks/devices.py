@@ -25,7 +25,7 @@ from experiments.common import (
     timed,
     usual_time,
 )
-from jinforeg.covers.device_search import DeviceSearch
+from jinforeg.covers.device_search import nearest
 
 # Mean absolute difference over mean size. TF32 or bfloat16 products would be well above it.
 TOLERANCE = 2e-3
@@ -45,7 +45,9 @@ def paths(n_rows: int) -> dict[str, Callable[[], Any]]:
     few = only_labelled(truth[:500], draw_per_class(truth[:500], 5))
     slope = jax.jit(jax.grad(lambda b, cover: jr.solve(cover, y, b=b).objective))
     return {
-        "exact neighbours": lambda: mean_distances(X, DeviceSearch(X)(X, 11)),
+        "exact neighbours": lambda: mean_distances(
+            X, np.asarray(nearest(X, X, np.ones(len(X), bool), 11)[0])
+        ),
         "solve": lambda: jr.solve(cover, y, b=0.05).probs,
         "its gradient": lambda: slope(0.05, cover),
         "minimax, 500 rows": lambda: jr.solve(small, few, b=0.05, criterion="minimax").objective,

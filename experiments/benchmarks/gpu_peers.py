@@ -29,7 +29,7 @@ from experiments.common import (
     usual_time,
 )
 from experiments.peers import Classifier
-from jinforeg.covers.device_search import DeviceSearch
+from jinforeg.covers.device_search import nearest
 from jinforeg.covers.neighbours import NeighbourSearch
 
 K, TOLERANCE = 10, 1e-3
@@ -123,7 +123,7 @@ def compare(X: np.ndarray, truth: np.ndarray) -> dict[str, str]:
         again, right = usual_time(lambda fit=fit: fit(y), 1), accuracy_elsewhere(found, truth, rows)
         cells[name] = f"{first:.2f} s, then {1e3 * again:.1f} ms; {right:.1f}%"
     searches = {
-        "Neighbours": lambda: DeviceSearch(X)(X, K + 1),
+        "Neighbours": lambda: np.asarray(nearest(X, X, np.ones(len(X), bool), K + 1)[0]),
         "Neighbours, PyTorch": lambda: torch_neighbours(X),
     }
     for name, search in searches.items():

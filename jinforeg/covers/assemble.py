@@ -176,12 +176,13 @@ def _between_members(membership: scipy.sparse.csr_array, X: Features, longest: i
     for regions in blocks(len(products), longest * row_entries(X) * 4):
         block = membership[regions]
         region = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
-        rank, rows = np.arange(block.nnz) - block.indptr[region], X[block.indices]
+        rank, rows = np.arange(block.nnz) - block.indptr[region], X[block.indices].tocsc()
         # With columns of its own for each region, the product has only pairs within a region.
-        columns = np.repeat(region, np.diff(rows.indptr)) * X.shape[1] + rows.indices
-        columns = np.unique(columns, return_inverse=True)[1]
-        rows = scipy.sparse.csr_array((rows.data, columns, rows.indptr), (block.nnz, rows.nnz + 1))
-        pairs = (rows @ rows.T).tocoo()
+        starts = np.diff(region[rows.indices], prepend=-1, append=-1) != 0
+        starts[rows.indptr] = True
+        entries = rows.data, rows.indices, np.flatnonzero(starts).astype(rows.indices.dtype)
+        columns = scipy.sparse.csr_array(entries, (starts.sum() - 1, block.nnz))
+        pairs = (columns.T.tocsr() @ columns).tocoo()
         products[regions][region[pairs.row], rank[pairs.row], rank[pairs.col]] = pairs.data
     lengths = np.einsum("ijj->ij", products)
     return np.maximum(lengths[:, :, None] + lengths[:, None, :] - 2 * products, 0)
@@ -189,7 +190,7 @@ def _between_members(membership: scipy.sparse.csr_array, X: Features, longest: i
 
 def _check_range(variance: np.ndarray, dtype: np.dtype) -> None:
     limits = np.finfo(dtype)
-    if variance.min() < limits.tiny or variance.max() > limits.max:
+    if not limits.tiny <= variance.min() <= variance.max() <= limits.max:
         raise ValueError(
             f"Region variances run from {variance.min():.1e} to {variance.max():.1e}, "
             f"beyond {dtype}. Rescale the features."

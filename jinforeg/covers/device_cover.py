@@ -103,7 +103,7 @@ def _merged_neighbours(X: jax.Array, given: jax.Array, width: int) -> tuple[jax.
     def search(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         point, _, n_searches, _ = state
         features, valid = _means(X, point)
-        indices, squared = nearest(features, features, valid, width)
+        indices, squared = nearest(features, features, valid, width, valid)
         # A point whose distance underflows may have come before the centre.
         indices = jnp.where(indices == own[:, None], indices[:, :1], indices).at[:, 0].set(own)
         leader = lax.cond(
@@ -115,7 +115,8 @@ def _merged_neighbours(X: jax.Array, given: jax.Array, width: int) -> tuple[jax.
         point = jnp.where(given, take(place, take(leader, jnp.where(given, point, 0))), size)
         return point, indices, n_searches + 1, (leader != own).any()
 
-    start = _distinct(X, given), jnp.zeros((size, width), jnp.int32), jnp.int32(0), jnp.array(True)
+    unknown = jnp.zeros((size, width), jnp.int32)
+    start: tuple[jax.Array, ...] = _distinct(X, given), unknown, jnp.int32(0), jnp.array(True)
     return lax.while_loop(lambda state: state[3], search, start)[:2]
 
 

@@ -15,7 +15,7 @@ GROUP, TOP_K_COLUMNS = 64, 2048
 # Scores held at once, and the most queries in a block: enough to fill an accelerator.
 BLOCK_SCORES, BLOCK_QUERIES = 1 << 29, 4096
 # Differences of coordinates taken at once. A search with no more than this needs no products.
-BLOCK_GAPS = 1 << 27
+BLOCK_GAPS, FEW_QUERIES = 1 << 27, 8
 # Up to this many features, differences cost no more than writing out a product's scores.
 FEW_FEATURES = 8
 # Candidates beyond k, among which exact distances settle float16's errors.
@@ -29,7 +29,7 @@ FRAME_ROWS = 64
 
 @functools.partial(jax.jit, static_argnames="k")
 def nearest(
-    queries: jax.Array, points: jax.Array, valid: jax.Array, k: int
+    queries: jax.Array, points: jax.Array, valid: jax.Array, k: int, wanted: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` nearest valid points to each query. Ties go to the lower index.
 
@@ -41,6 +41,7 @@ def nearest(
         points: `(n, d)`, with `n >= k`.
         valid: Which points may be found `(n,)`.
         k: The neighbours wanted, a Python integer.
+        wanted: Which queries are not padding `(m,)`. The others' answers may be inexact.
 
     Returns:
         Indices and squared distances `(m, k)`, nearest first and without gradients. A distance is
@@ -54,7 +55,7 @@ def nearest(
     (n_queries, n_features), n_points = queries.shape, len(points)
     spare = -n_points % GROUP
     points, valid = jnp.pad(points, ((0, spare), (0, 0))), jnp.pad(valid, (0, spare))
-    step = max(min(BLOCK_GAPS // points.size, BLOCK_QUERIES, n_queries), 1)
+    step = min(max(BLOCK_GAPS // points.size, FEW_QUERIES), BLOCK_QUERIES, n_queries)
     exactly = functools.partial(nearest_block, points=points, valid=valid, k=k)
     if n_features <= FEW_FEATURES or step == n_queries or k + SPARE_CANDIDATES > n_points:
         indices, squared = _in_blocks(exactly, step, queries)
@@ -67,8 +68,9 @@ def nearest(
         return done + step, indices.at[rows].set(found[0]), squared.at[rows].set(found[1])
 
     indices, squared, sure = _from_products(queries, points, valid, k)
+    sure = sure if wanted is None else sure | ~wanted
     unsure_first, n_unsure = jnp.argsort(sure), (~sure).sum()
-    start = jnp.int32(0), indices, squared
+    start: tuple[jax.Array, ...] = jnp.int32(0), indices, squared
     _, indices, squared = lax.while_loop(lambda state: state[0] < n_unsure, search_again, start)
     return jnp.minimum(indices, n_points - 1), squared
 

@@ -86,7 +86,8 @@ def _on_device(X: Any, mass: Any, k: int, soft: bool, metric: Metric) -> tuple[A
     elif mass is not None:
         mass = check_mass(mass, len(X)).astype(float_type())
     check_size(len(X) * min(k + 1, len(X)), "Lower k.")
-    return device_cover(*jax.device_put((X, mass)), k, soft, metric == "cosine")
+    X, mass = jax.device_put((X, mass))
+    return device_cover(X, mass, k, soft, metric == "cosine")
 
 
 def _on_host(X: Any, mass: Any, k: int, soft: bool, metric: Metric, exact: bool) -> Cover:

@@ -23,6 +23,8 @@ from jinforeg.types import Metric
 LARGE_ENTRIES = 1 << 20
 # Squared lengths within this factor of one leave float32 room for sums and for near pairs.
 SAFE_SQUARE = 1e18
+# The same for the largest entry in float64.
+SAFE_MAGNITUDE = 1e140
 
 
 class Points(NamedTuple):
@@ -36,7 +38,11 @@ def metric_points(X: Any, metric: Metric = "euclidean") -> Points:
     """The distinct rows of `X`, placed so that Euclidean distance follows `metric`."""
     check_choice("metric", metric, Metric)
     X = host_features(X)
-    return distinct_rows(unit_rows(X) if metric == "cosine" else X)
+    X = unit_rows(X) if metric == "cosine" else X
+    largest = max(X.max(), -X.min()) if X.dtype == float else 1
+    if largest and not 1 / SAFE_MAGNITUDE < largest < SAFE_MAGNITUDE:
+        raise ValueError(f"Features of size {largest:.1e} have no squares. Rescale the features.")
+    return distinct_rows(X)
 
 
 def host_features(X: Any) -> Features:

@@ -19,6 +19,8 @@ MAX_QUERIES = 1 << QUERY_BITS
 KEY_ROUNDING = 2.0**-15
 # Scores held at once: few enough for the cache, unless that leaves too few queries for a product.
 CACHED_SCORES, MAX_SCORES, FEW_QUERIES = 1 << 19, 1 << 24, 128
+# Sparse columns that more than this share of the points use are faster in a dense product.
+COMMON_SHARE, COMMON_COLUMNS = 0.05, 128
 # Pairs held before all but each query's best are dropped.
 MAX_PAIRS = 1 << 22
 # Cells need only be roughly round: Lloyd's steps, and the sampled points for each cell.
@@ -39,13 +41,21 @@ def scan(queries: Features, right: Features, count: int) -> np.ndarray:
     step = max(CACHED_SCORES // n_points, min(FEW_QUERIES, MAX_SCORES // n_points), 1)
     left, lengths, everyone = _with_ones(queries), squared_norms(queries), np.arange(n_points)
     found, room = [], np.empty((min(step, n_queries), n_points), right.dtype)
+    rare = None
+    if scipy.sparse.issparse(right):
+        counts = np.diff(right.indptr)
+        most = np.argsort(-counts, kind="stable")[: min(COMMON_COLUMNS, n_queries)]
+        common = most[counts[most] > COMMON_SHARE * n_points]
+        rare = left.copy(), right.T
+        rare[0].data[np.isin(left.indices, common)] = 0
+        rare[0].eliminate_zeros()
+        left, right = left[:, common].toarray(), right[:, common].toarray()
     for start in range(0, n_queries, step):
         block = left[start : start + step]
-        scores = room[: block.shape[0]]  # Fresh memory would cost as much as the product.
-        if scipy.sparse.issparse(block):
-            (block @ right.T).toarray(out=scores)
-        else:
-            np.matmul(block, right.T, out=scores)
+        # Fresh memory would cost as much as the product.
+        scores = np.matmul(block, right.T, out=room[: len(block)])
+        if rare is not None:
+            scores += (rare[0][start : start + step] @ rare[1]).toarray()
         rows = np.arange(start, start + len(scores))
         pairs = _pairs(scores, _bound(scores, count), lengths, rows, everyone)
         found.append(_points(_best([pairs], rows, count)))
@@ -74,7 +84,7 @@ class Cells:
         self.right = with_norms(points[self.order])
         wide = self.centres.astype(float)
         between = squared_norms(wide)[:, None] + _with_ones(wide) @ with_norms(wide).T
-        self.spans = np.float32(2 * np.sqrt(np.maximum(between, 0) + np.finfo(np.float32).tiny))
+        self.spans = 2 * np.sqrt(np.maximum(between, np.finfo(np.float32).tiny), dtype=np.float32)
 
     def homes(self, queries: np.ndarray) -> np.ndarray:
         """The nearest cell to each query."""
@@ -100,7 +110,7 @@ class Cells:
             reached[:, some] = (self._walls(left[some], home[some]) <= radius[some, None]).T
         reached[home, rows] = False
         held = 0
-        for cell in np.flatnonzero(reached.any(axis=1)):
+        for cell in np.flatnonzero(reached.any(axis=1)).tolist():
             for visitors, scores, points in self._scores(left, np.flatnonzero(reached[cell]), cell):
                 pairs.append(_pairs(scores, bound[visitors], lengths, visitors, points))
                 held += len(pairs[-1])

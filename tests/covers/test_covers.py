@@ -196,6 +196,15 @@ def test_covers_of_wide_sparse_features_reshape_as_dense_ones_do(soft):
     np.testing.assert_allclose(jr.average_information(P, shrunk), expected, rtol=1e-4)
 
 
+def test_a_sweep_over_k_takes_wide_sparse_features():
+    wide, y = scipy.sparse.hstack([X, scipy.sparse.csr_array((60, 100_000))]), moons(60)[1]
+    result = jr.sweep(wide, y, k=[6, 10])
+    found, pairs = result.objective[0], zip([6, 10], result.probs[0], strict=True)
+    expected = [jr.average_information(p, jr.knn_cover(X, k)) for k, p in pairs]
+    assert result.converged.all()
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
 def test_large_float32_features_give_float64_s_cover(monkeypatch):
     narrow = np.float32(np.vstack([X[:50], X[:10]]))
     expected = jr.region_information(P, jr.knn_cover(narrow, 4))
@@ -224,6 +233,8 @@ def test_a_radius_above_the_built_one_raises_or_fails_its_lane():
         (lambda: jr.knn_cover(X, 0), "positive integer"),
         (lambda: jr.knn_cover(X, mass=[1, 2]), "Lengths differ"),
         (lambda: jr.knn_cover(X * 1e30), "Rescale"),
+        (lambda: jr.knn_cover(X * 1e-200), "Rescale"),
+        (lambda: jr.knn_cover(np.vstack([X, [1e200, 0]])), "Rescale"),
         (lambda: jr.radius_cover(X, -1), "non-negative"),
         (lambda: jr.radius_cover(moons(20_000)[0], 10), "400,000,000 memberships.*Lower the"),
         (lambda: jr.graph_cover([[0, -1], [1, 0]]), "negative"),

@@ -29,6 +29,13 @@ def test_small_searches_are_exact(n_features, form):
     np.testing.assert_allclose(found.squared_distances, expected)
 
 
+def test_rare_and_common_sparse_columns_both_count():
+    rng = np.random.default_rng(0)
+    X = rng.random((300, 400)) * (rng.random((300, 400)) < 4 / np.arange(1, 401))
+    found = NeighbourSearch(scipy.sparse.csr_array(X)).among_points(5)
+    np.testing.assert_array_equal(found.indices, true_neighbours(X, X, 6))
+
+
 @pytest.mark.parametrize("offset", [1e5, 1e9])
 def test_clusters_too_far_apart_for_products_are_still_exact(offset):
     X = np.random.default_rng(0).normal(size=(240, 12))
