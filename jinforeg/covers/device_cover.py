@@ -117,7 +117,8 @@ def _merged_neighbours(X: jax.Array, given: jax.Array, width: int) -> tuple[jax.
 
     unknown = jnp.zeros((size, width), jnp.int32)
     start: tuple[jax.Array, ...] = _distinct(X, given), unknown, jnp.int32(0), jnp.array(True)
-    return lax.while_loop(lambda state: state[3], search, start)[:2]
+    point, indices, *_ = lax.while_loop(lambda state: state[3], search, start)
+    return point, indices
 
 
 def _distinct(X: jax.Array, given: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
@@ -56,9 +57,11 @@ def knn_cover(
     """
     check_count("k", k)
     check_choice("metric", metric, Metric)
-    if is_traced(X, mass):
-        X = X if soft else forbid_gradient(X, HARD_EDGES.format("features"))
-        return _on_device(X, mass, k, soft, metric)[0]
+    if is_traced(X):
+        Z = X if soft else forbid_gradient(X, HARD_EDGES.format("features"))
+        return _on_device(jnp.asarray(Z), mass, k, soft, metric)[0]
+    if is_traced(mass):
+        return knn_cover(X, k, soft=soft, metric=metric, exact=exact).with_mass(jnp.asarray(mass))
     if not devices.on_cpu() and not scipy.sparse.issparse(X):
         cover, usable = _on_device(X, mass, k, soft, metric)
         # The host names what is wrong with the input, or takes it in float64.
@@ -75,7 +78,7 @@ def _on_device(X: Any, mass: Any, k: int, soft: bool, metric: Metric) -> tuple[A
         X, metric = unit_rows(X) if metric == "cosine" else X, "euclidean"
         X = X - middle(X)
         far = squared_norms(X).max() > FARTHEST_NARROWED**2 * squared_scale(X)
-        if far and X.dtype != float_type() and not is_traced(mass):
+        if far and X.dtype != float_type():
             return None, False
         with np.errstate(over="ignore"):
             X = X.astype(float_type(), copy=False)

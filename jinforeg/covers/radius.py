@@ -185,7 +185,7 @@ def _near_pairs(X: Features, centres: np.ndarray, radius: float) -> tuple[np.nda
         search, features = _ball_search(X, radius)
         balls = search.radius_neighbors(features[sample], return_distance=False)
         check_size(np.mean([len(ball) for ball in balls]) * len(centres), remedy)
-        step = max(4 * TREE_CALL_ENTRIES // X.size, 256)
+        step = max(TREE_CALL_ENTRIES // X.size, 256)
         balls = [
             ball
             for some in np.split(centres, range(step, len(centres), step))

@@ -63,6 +63,7 @@ def test_masses_given_at_the_build_or_later():
     reference = ReferenceCover(matrix, mass / mass.sum(), np.array(variance))
     assert_is(jr.knn_cover(X, 4, mass=mass), reference)
     assert_is(jr.knn_cover(X, 4).with_mass(mass), reference)
+    assert_is(jax.jit(lambda mass: jr.knn_cover(X, 4, mass=mass))(mass), reference)
 
 
 def test_graph_cover_dense_sparse_or_directed():
