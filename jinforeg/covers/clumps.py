@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
+from jinforeg.covers.threads import one_blas_thread
 from jinforeg.features.rows import (
     Features,
     blocks,
@@ -78,6 +79,7 @@ def profile_floor(squared_lengths: Any) -> Any:
     return 1e-13 * (squared_lengths + typical) + np.finfo(squared_lengths.dtype).tiny
 
 
+@one_blas_thread()
 def _profile(X: Features, probes: np.ndarray) -> np.ndarray:
     """The `profile` of `squared_noise` on the host."""
     centre = None if scipy.sparse.issparse(X) else middle(X).astype(float)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from jinforeg.covers.scanning import KEY_ROUNDING, MAX_QUERIES, scan, with_norms
+from jinforeg.covers.threads import in_threads, one_blas_thread, stop_if_interrupted
 from jinforeg.covers.tuning import Plan, tuned_plan
 from jinforeg.features.rows import (
     Features,
@@ -32,6 +33,8 @@ MAX_RELATIVE_ROUNDING = 1e-3
 QUERY_REACH = 1.25
 # Searches see coordinates clipped at this many times the data's scale, so that squares are finite.
 FARTHEST = 1e15
+# A search is cut into this many blocks for its threads, unless they would be smaller than this.
+BLOCKS, LEAST_BLOCK = 8, 1024
 # A tree can take as long as all pairs, and Ctrl-C is seen only between its calls.
 TREE_CALL_ENTRIES = 1 << 30
 
@@ -70,6 +73,7 @@ class NeighbourSearch:
 
         return self._search(self.points, k + 1, True, propose, cells.order)
 
+    @one_blas_thread()
     def query(self, queries: Features, k: int) -> Neighbours:
         """The `k` nearest points to each query. Distances too large for a float are infinite."""
         queries = scipy.sparse.csr_array(queries) if self._sparse else dense(queries)
@@ -101,20 +105,23 @@ class NeighbourSearch:
         order = np.arange(n_queries) if order is None else order
         exhaustive = self._in_tree if self._low else self._scan
         found = Neighbours(np.empty((n_queries, k), np.int32), np.empty((n_queries, k)))
+
+        def fill(rows: np.ndarray) -> None:
+            block = queries[rows]
+            candidates = exhaustive(block, count) if propose is None else propose(rows)
+            last = self._rank(block, rows, candidates, own, found)
+            reach, rounding = found.squared_distances[rows, -1], self._rounding(block)
+            blurred = rounding > MAX_RELATIVE_ROUNDING * reach
+            # A tie, or a near one, may run on past the candidates.
+            tied = self.exact & (last - 4 * rounding <= reach * (1 + KEY_ROUNDING))
+            for unsure, again in ((blurred, self._in_tree), (tied & ~blurred, exhaustive)):
+                if count < n_points and (redo := np.flatnonzero(unsure)).size:
+                    self._rank(block[redo], rows[redo], again(block[redo], more), own, found)
+            bar.update(len(rows))
+
+        step = int(np.clip(-(-n_queries // BLOCKS), LEAST_BLOCK, MAX_QUERIES))
         with progress_bar(n_queries, "neighbours") as bar:
-            for start in range(0, n_queries, MAX_QUERIES):
-                rows = order[start : start + MAX_QUERIES]
-                block = queries[rows]
-                candidates = exhaustive(block, count) if propose is None else propose(rows)
-                last = self._rank(block, rows, candidates, own, found)
-                reach, rounding = found.squared_distances[rows, -1], self._rounding(block)
-                blurred = rounding > MAX_RELATIVE_ROUNDING * reach
-                # A tie, or a near one, may run on past the candidates.
-                tied = self.exact & (last - 4 * rounding <= reach * (1 + KEY_ROUNDING))
-                for unsure, again in ((blurred, self._in_tree), (tied & ~blurred, exhaustive)):
-                    if count < n_points and (redo := np.flatnonzero(unsure)).size:
-                        self._rank(block[redo], rows[redo], again(block[redo], more), own, found)
-                bar.update(len(rows))
+            in_threads(fill, [order[start : start + step] for start in range(0, n_queries, step)])
         return found
 
     def _rank(
@@ -155,13 +162,13 @@ class NeighbourSearch:
 
     def _in_tree(self, queries: np.ndarray, count: int) -> np.ndarray:
         """Exact candidates wherever the points lie, since a tree measures differences."""
-        step = MAX_QUERIES if self._low else max(TREE_CALL_ENTRIES // self.points.size, 64)
-        workers = -1 if len(queries) > 1000 else 1  # Threads cost more than a few queries.
-        found = [
-            self._tree.query(self._clipped(queries[start : start + step]), count, workers=workers)
-            for start in range(0, len(queries), step)
-        ]
-        return np.concatenate([indices.reshape(-1, count) for _, indices in found])
+        step = MAX_QUERIES if self._low else max(TREE_CALL_ENTRIES // self.points.size, 1)
+        found = []
+        for start in range(0, len(queries), step):
+            stop_if_interrupted()
+            indices = self._tree.query(self._clipped(queries[start : start + step]), count)[1]
+            found.append(indices.reshape(-1, count))
+        return np.concatenate(found)
 
     @functools.cached_property
     def _tree(self) -> Any:

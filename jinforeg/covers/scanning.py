@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import scipy.sparse
 
+from jinforeg.covers.threads import stop_if_interrupted
 from jinforeg.features.rows import Features, sample_rows, squared_norms
 
 # A pair is one integer: its query, the leading bits of its distance, and its point.
@@ -51,6 +52,7 @@ def scan(queries: Features, right: Features, count: int) -> np.ndarray:
         rare[0].eliminate_zeros()
         left, right = left[:, common].toarray(), right[:, common].toarray()
     for start in range(0, n_queries, step):
+        stop_if_interrupted()
         block = left[start : start + step]
         # Fresh memory would cost as much as the product.
         scores = np.matmul(block, right.T, out=room[: len(block)])
@@ -138,6 +140,7 @@ class Cells:
         right = self.right[members]
         step = max(CACHED_SCORES // len(right), 1)
         for start in range(0, len(rows), step):
+            stop_if_interrupted()
             some = rows[start : start + step]
             yield some, left.take(some, axis=0) @ right.T, self.order[members]
 

@@ -1,14 +1,16 @@
 """Fit an approximate search to its points: the components to search, and the cells to scan."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from jinforeg.covers.scanning import Cells, scan, with_norms
+from jinforeg.covers.threads import in_threads, one_blas_thread
 from jinforeg.features.rows import sample_rows
 
 # Each of the two approximations keeps this recall on a sample, so that both stay above 99%.
-TARGET_RECALL, TUNING_POINTS = 0.997, 512
+TARGET_RECALL, TUNING_POINTS, TUNING_PARTS = 0.997, 512, 4
 # Numbers of principal components to try, and the most candidates for each neighbour wanted.
 WIDTHS, MAX_CANDIDATES = (32, 64, 128, 256), 8
 # A candidate's gathered distance costs as much as this many points' products, given that cells
@@ -24,12 +26,14 @@ class Plan(NamedTuple):
     components: np.ndarray | None  # the points as the cells hold them, if not in all features
 
 
+@one_blas_thread()
 def tuned_plan(right: np.ndarray, k: int, spare: int, project: bool) -> Plan:
     """The cheapest plan that finds `k` neighbours among centred float32 points, `with_norms`."""
     points = right[:, :-1]
     sample = np.linspace(0, len(points) - 1, TUNING_POINTS).astype(int)
     # The first is the point itself, which new queries do not have.
-    true = scan(points[sample], right, min(k + 1, len(points)))[:, 1:]
+    find = functools.partial(scan, right=right, count=min(k + 1, len(points)))
+    true = np.concatenate(in_threads(find, np.split(points[sample], TUNING_PARTS)))[:, 1:]
     components, count = None, k + spare
     if project and points.shape[1] >= 2 * WIDTHS[0]:
         components, count = _fewest_components(points, sample, true[:, : k - 1], count)
