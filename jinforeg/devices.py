@@ -3,13 +3,10 @@
 Sizes are rounded up, so that inputs of similar size share one compiled program.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
 from jax.sharding import Mesh
 
 from jinforeg.numerics import namespace
@@ -24,7 +21,7 @@ ALIASING_STEP = 512
 
 def on_cpu(mesh: Mesh | None = None) -> bool:
     """Whether the devices of `mesh`, or else JAX's default device, are CPUs."""
-    return (_default_device() if mesh is None else mesh.devices.flat[0]).platform == "cpu"
+    return (platform() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
 
 
 def with_spare_classes(table: Any) -> Any:
@@ -49,31 +46,7 @@ def pad_rows(array: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
     return padded
 
 
-def on_default_device(function: Callable, *static: str) -> Callable:
-    """`function` as the estimators run it: in NumPy on a CPU, and elsewhere as one program.
-
-    The `static` arguments go by keyword. Sparse features stay on the host.
-    """
-
-    @functools.cache
-    def compiled(platform: str) -> Callable:
-        # A GPU adds scattered terms in any order unless told not to; equal fits should be equal.
-        options = {"xla_gpu_deterministic_ops": True} if platform == "gpu" else None
-        return jax.jit(function, static_argnames=static, compiler_options=options)
-
-    @functools.wraps(function)
-    def run(*arguments: Any, **settings: Any) -> Any:
-        if on_cpu() or any(map(scipy.sparse.issparse, jax.tree.leaves(arguments))):
-            return function(*jax.tree.map(_on_host, arguments), **settings)
-        return compiled(_default_device().platform)(*jax.device_put(arguments), **settings)
-
-    return run
-
-
-def _on_host(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
-
-
-def _default_device() -> jax.Device:
+def platform() -> str:
+    """The kind of JAX's default device: `"cpu"`, `"gpu"` or `"tpu"`."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(0).device
+        return jax.device_put(0).device.platform

@@ -76,7 +76,9 @@ class Settings(NamedTuple):
     # The chance that a label is beyond any member. A member with less weight than this is dropped.
     negligible: float = 0.02
     # An annotator's confusions lean on the crowd's pattern by this many votes for each class.
-    annotator_prior_votes: float = 8.0
+    annotator_prior_votes: float = 5.0
+    # A row's votes share its difficulty, so beside a model their likelihood is raised to this.
+    vote_power: float = 0.65
     # Calibration before any label is held out: the centres of its log-normal priors.
     usual_power: float = 0.7
     usual_doubt: float = 0.15

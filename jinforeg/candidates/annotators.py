@@ -1,10 +1,11 @@
 """Annotators' confusions, inside the free energy of Jin and Ghahramani.
 
 A row's prior is the likelihood of its votes, `prod_v confusion[worker_v, y, label_v]`, so the
-E-step is unchanged. With no model of the features this is Dawid and Skene's (1979) method, with two
-changes that matter where annotators give few votes. Each matrix is shrunk towards the annotator's
-own accuracy with the crowd's pattern of errors, and a vote's own row is left out of the counts
-that judge it.
+E-step is unchanged. With no model of the features this is Dawid and Skene's (1979) method, with
+three changes that matter where annotators give few votes. Each matrix is shrunk towards the
+annotator's own accuracy with the crowd's pattern of errors. A vote's own row is left out of the
+counts that judge it. And votes count only as far as their annotator seems to look at the task,
+since the noise in a spammer's matrix would otherwise pass for evidence.
 """
 
 import dataclasses
@@ -86,6 +87,15 @@ class _Counts(NamedTuple):
         return xp.where(is_right, accuracy, (1 - accuracy) * take(self.errors.T, label))
 
 
+class _State(NamedTuple):
+    average: Any  # of the recent posteriors
+    probs: Any
+    log_evidence: Any
+    attentive: Any
+    shift: Any
+    n_iter: Any
+
+
 class Annotators(NamedTuple):
     """What `fit_annotators` learned. Classes and workers are in the order of the votes'.
 
@@ -94,6 +104,7 @@ class Annotators(NamedTuple):
         evidence: The likelihood of each row's votes `(n, K)`, scaled to sum to one, for use as
             `y` or as a `prior`. Rows without votes are zero.
         accuracy: Each annotator's estimated share of right answers `(W,)`.
+        attentive: The probability that their answers depend on the task at all `(W,)`.
         confusions: `P(label | true class)` for each annotator `(W, K, K)`; rows sum to one.
         n_votes: Each annotator's votes `(W,)`.
         workers: The annotators' names `(W,)`.
@@ -104,6 +115,7 @@ class Annotators(NamedTuple):
     probs: Array
     evidence: Array
     accuracy: Array
+    attentive: Array
     n_votes: Array
     converged: Array
     n_iter: Array
@@ -169,9 +181,24 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
     tally = segment_sums(take(identity, said), votes.task, n_tasks)
     voted = tally.any(axis=1, keepdims=True) | is_gold
 
-    def counted(own: Any) -> _Counts:
+    # How well each vote is predicted by how often its worker gives that label to anything.
+    repeats = take(
+        segment_sums(xp.ones(len(voter), identity.dtype), votes.answer, len(votes.worker)),
+        votes.answer,
+    )
+    by_habit = segment_sums(
+        xp.log(repeats / (take(n_votes, voter) - 1 + n_classes)), voter, n_workers
+    )
+    power = 1 if log_p is None else TUNED.vote_power
+
+    def counted(own: Any, attentive: Any) -> _Counts:
         of_answer = segment_sums(own, votes.answer, len(votes.worker))
-        pooled = segment_sums(of_answer, votes.label, n_classes).T + 1
+        pooled = (
+            segment_sums(
+                take(attentive, votes.worker)[:, None] * of_answer, votes.label, n_classes
+            ).T
+            + 1
+        )
         right = segment_sums(
             (of_answer * take(identity, votes.label)).sum(axis=1), votes.worker, n_workers
         )
@@ -180,34 +207,45 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
         of_worker = segment_sums(of_answer, votes.worker, n_workers)
         return _Counts(of_answer, of_worker, accuracy, normalised(pooled * (1 - identity)))
 
-    def step(state: tuple) -> tuple:
-        q, strength = state[0], TUNED.annotator_prior_votes
-        counts = counted(own := take(q, votes.task))
+    def step(state: _State) -> _State:
+        q, strength, own = (
+            state.average,
+            TUNED.annotator_prior_votes,
+            take(state.average, votes.task),
+        )
+        counts = counted(own, state.attentive)
         expected = strength * counts.usual(votes.worker, votes.label)
         given = xp.maximum(take(counts.of_answer, votes.answer) - own, 0) + take(
             expected, votes.answer
         )
-        total = xp.maximum(take(counts.of_worker, voter) - own, 0) + strength
-        log_evidence = segment_sums(xp.log(given / total), votes.task, n_tasks)
-        shares = xp.log((voted * q).sum(axis=0, keepdims=True) + 1)
-        new_q = xp.where(
-            is_gold, gold, softmax(log_evidence + (shares if log_p is None else log_p))
-        )
-        new_q = new_q.astype(q.dtype)
-        shift = (voted * abs(new_q - q)).sum() / voted.sum()
-        # Leaving rows out can make two of them swap answers for ever; a partial step cannot.
-        return 0.75 * new_q + 0.25 * q, new_q, log_evidence, shift, state[-1] + 1
+        chance = given / (xp.maximum(take(counts.of_worker, voter) - own, 0) + strength)
+        each = power * take(state.attentive, voter)[:, None] * xp.log(chance)
+        log_evidence = segment_sums(each, votes.task, n_tasks)
+        prior = xp.log((voted * q).sum(axis=0, keepdims=True) + 1) if log_p is None else log_p
+        new_q = xp.where(is_gold, gold, softmax(log_evidence + prior)).astype(q.dtype)
 
-    def unfinished(state: tuple) -> Any:
-        return (state[-2] > LEAST_SHIFT) & (state[-1] < MAX_STEPS)
+        # Bayes' rule on whether each worker looks at the task, from what the others say of it.
+        others = normalised(take(new_q, votes.task) * xp.exp(-each))
+        by_task = segment_sums(xp.log((others * chance).sum(axis=1)), voter, n_workers)
+        attentive = 1 / (1 + xp.exp(xp.clip(by_habit - by_task, -50, 50)) * TUNED.negligible)
+        shift = (voted * abs(new_q - q)).sum() / voted.sum()
+        # Leaving rows out can make two of them swap answers for ever; partial steps cannot.
+        size = (1 / (1.25 + state.n_iter / 50)).astype(q.dtype)
+        attentive = state.attentive + size * (attentive - state.attentive)
+        return _State(
+            q + size * (new_q - q), new_q, log_evidence, attentive, size * shift, state.n_iter + 1
+        )
+
+    def unfinished(state: _State) -> Any:
+        return (state.shift > LEAST_SHIFT) & (state.n_iter < MAX_STEPS)
 
     q = xp.where(is_gold, gold, normalised(tally))
-    start = q, q, 0 * q, xp.ones((), q.dtype), xp.int32(0)
-    _, q, log_evidence, shift, n_iter = while_loop(unfinished, step, start)
+    start = _State(q, q, 0 * q, xp.ones_like(n_votes), xp.ones((), q.dtype), xp.int32(0))
+    _, q, log_evidence, attentive, shift, n_iter = while_loop(unfinished, step, start)
     evidence = xp.where(is_gold, gold, voted * softmax(log_evidence))
-    counts = counted(take(q, votes.task))
+    counts, converged = counted(take(q, votes.task), attentive), shift <= LEAST_SHIFT
     return Annotators(
-        q, evidence, counts.accuracy, n_votes, shift <= LEAST_SHIFT, n_iter, votes, counts
+        q, evidence, counts.accuracy, attentive, n_votes, converged, n_iter, votes, counts
     )
 
 

@@ -143,11 +143,14 @@ class PackedRows:
 
 
 def pack_rows(
-    row_start: np.ndarray, columns: np.ndarray, n_rows: int
+    row_start: np.ndarray, columns: np.ndarray, n_rows: int, roomy: bool = False
 ) -> tuple[PackedRows, np.ndarray]:
-    """Pack a CSR pattern into `n_rows` or more lines; also return each entry's flat slot."""
+    """Pack a CSR pattern into `n_rows` or more lines; also return each entry's flat slot.
+
+    A `roomy` layout wastes some slots, so that more patterns have the same one.
+    """
     lengths = np.diff(row_start)
-    width, n_overflow = _layout(lengths, n_rows)
+    width, n_overflow = (_roomy_layout if roomy else _layout)(lengths, n_rows)
     overflow_row = np.repeat(np.arange(len(lengths), dtype=np.int32), _extra_lines(lengths, width))
     spare = n_overflow - len(overflow_row)
     overflow_row = np.pad(overflow_row, (0, spare), constant_values=n_rows - 1)
@@ -213,6 +216,14 @@ def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
     # Overflow costs a scatter in every product, so whole rows win where they take no more slots.
     whole = -(-longest // WIDTH_STEP) * WIDTH_STEP
     return (whole, 0) if whole * n_rows <= width * (n_rows + n_overflow) else (width, n_overflow)
+
+
+def _roomy_layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
+    longest, mean = max(int(lengths.max()), 1), lengths.sum() / max(np.count_nonzero(lengths), 1)
+    if longest <= min(mean + 1, MAX_WIDTH):
+        return longest, 0
+    width, step = min(WIDTH_STEP * (int(mean) // WIDTH_STEP + 1), MAX_WIDTH), n_rows // 2
+    return width, int(_extra_lines(lengths, width).sum() // step + 1) * step
 
 
 def _extra_lines(lengths: Any, width: int) -> Any:

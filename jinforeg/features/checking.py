@@ -18,7 +18,7 @@ DENSE_ENTRIES = 1 << 27
 def check_features(X: Any) -> Features:
     """`X` as a finite float64 array, or as a CSR array if it is sparse."""
     if is_traced(X):
-        raise ValueError("Build covers outside jit and grad; cover.with_features takes traced X.")
+        raise ValueError("Only knn_cover and cover.with_features take traced features.")
     X = check_array(X, accept_sparse="csr", dtype=np.float64, ensure_all_finite=False, order="C")
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csr_array(X, copy=True)

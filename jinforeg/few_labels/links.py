@@ -1,6 +1,7 @@
 """A cover read as weighted pairs of points: what the few-label steps move evidence along."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from jax import lax
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.sparse import PackedRows
 from jinforeg.numerics import namespace, ratio, safe_sqrt, take
+from jinforeg.programs import still_wanted
 from jinforeg.settings import TUNED
-from jinforeg.types import pytree
+from jinforeg.types import T, pytree
 
 # No link counts as longer than this, so that an outlier stays connected in float32.
 LONGEST_LINK = 2.0
@@ -40,6 +42,17 @@ class Links:
     mass: jax.Array
     component: jax.Array
     centred: bool = dataclasses.field(metadata={"static": True})
+    ticket: Any = None  # see `programs.stoppable`
+
+    def loop(self, first: Any, last: Any, step: Callable[[Any, T], T], state: T) -> T:
+        """`lax.fori_loop`, which ends early if the call is interrupted."""
+        if self.ticket is None:
+            return lax.fori_loop(first, last, step, state)
+        return lax.while_loop(
+            lambda s: (s[0] < last) & still_wanted(self.ticket, s[0]),
+            lambda s: (s[0] + 1, step(*s)),
+            (jnp.int32(first), state),
+        )[1]
 
     def sums(self, u: jax.Array) -> jax.Array:
         """`A u`."""
@@ -77,7 +90,7 @@ class Links:
         weight = degree * (self.mass > 0)[:, None]
         start = without_spikes(scores)
         start -= (weight * start).sum(axis=0, keepdims=True) / weight.sum()
-        u, moved = lax.fori_loop(
+        u, moved = self.loop(
             0, LEAK_STEPS + 1, lambda _, us: (us[1], self.sums(us[1]) / degree), (start, start)
         )
         return jnp.clip(ratio((weight * u * (u - moved)).sum(), (weight * u**2).sum()), 0, 1)

@@ -13,6 +13,7 @@ from jinforeg.devices import with_spare_classes
 from jinforeg.evidence import device_evidence
 from jinforeg.few_labels.links import Links, link_points
 from jinforeg.numerics import group_sums, normalised, ratio, safe_sqrt, take
+from jinforeg.programs import still_wanted
 from jinforeg.settings import TUNED
 from jinforeg.types import MatrixLike
 
@@ -161,9 +162,12 @@ def _conjugate_gradients(
         enough = steps >= 4 * TUNED.few_hops * jnp.maximum(hops / TUNED.few_hops, 1) ** 3
         return _Progress(inner, n_iter, touched, hops, (settled & ~crossing) | enough)
 
+    def unfinished(state: _Progress) -> jax.Array:
+        return ~state.done & (state.n_iter < max_steps) & still_wanted(links.ticket, state.n_iter)
+
     zero = jnp.zeros((), source.dtype)
     start = _Progress(_start(source), jnp.int32(0), zero, zero, jnp.array(False))
-    end = lax.while_loop(lambda state: ~state.done & (state.n_iter < max_steps), advance, start)
+    end = lax.while_loop(unfinished, advance, start)
     return end.inner[0], end.done & jnp.isfinite(end.inner[3]), end.n_iter
 
 

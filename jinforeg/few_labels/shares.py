@@ -53,13 +53,13 @@ def _readings(
     # The first step goes both ways, so that a label which nobody lists still leaves its point.
     degree = links.degree[:, None]
     first = links.sums(votes / degree) / degree
-    patches = degree * lax.fori_loop(1, steps, lambda _, u: links.means(u), first)
+    patches = degree * links.loop(1, steps, lambda _, u: links.means(u), first)
     patches = ratio(patches, patches.sum(axis=0, keepdims=True))
 
     at_labels = (patches.sum(axis=1, keepdims=True) * without_spikes(scores)).sum(axis=0)
     split = jnp.where(possible, scores - at_labels[None, :] / (counts > 0).sum(), -jnp.inf)
     goals, persistence = patches * jnp.sqrt(counts)[None, :], 1 - 1 / TUNED.walk_steps
-    walk = lax.fori_loop(
+    walk = links.loop(
         0, TUNED.walk_steps, lambda _, u: persistence * links.region_means(u) + goals, goals
     )
     return jnp.stack([jnp.where(walk.sum(axis=1, keepdims=True) > 0, walk, split), split])

@@ -116,7 +116,7 @@ def neighbour_beliefs(
 
     # Squashed, so that the spikes at the labels cannot overflow.
     start = jnp.exp(TUNED.start_slope * jnp.clip(scores, -10, 10))
-    multiplier = lax.fori_loop(0, BALANCING_STEPS, balance, jnp.ones_like(prior))
+    multiplier = links.loop(0, BALANCING_STEPS, balance, jnp.ones_like(prior))
     odds = ratio(multiplier, target)
     anchor = (start * (odds / odds.max())[None, :]) ** jnp.minimum(leak / TUNED.full_leak, 1) ** 2
     anchored = evidence * anchor
@@ -128,7 +128,7 @@ def neighbour_beliefs(
         belief = jnp.exp(jnp.log(links.means(p) + LEAST_PROBABILITY) / temperature)
         return belief, jnp.where(index < n_held, multiplier, 1)
 
-    belief, multiplier = lax.fori_loop(0, n_sweeps, sweep, (start / anchor, multiplier))
+    belief, multiplier = links.loop(0, n_sweeps, sweep, (start / anchor, multiplier))
     belief *= possible * anchor * multiplier[None, :]
     return jnp.where(reached, normalised(belief), prior[None, :])
 

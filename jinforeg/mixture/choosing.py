@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinforeg.devices import pad_rows
 from jinforeg.few_labels.links import Links
+from jinforeg.programs import compiled
 from jinforeg.progress import progress_bar
 from jinforeg.types import Array
 
@@ -31,6 +33,7 @@ def choose_points(
     """
     links = jax.device_put(links)
     mass, component, degree = jax.device_get((links.mass, links.component, links.degree))
+    probs, reached = pad_rows(probs, len(mass)), pad_rows(reached, len(mass))
     available = mass > 0
     available[labelled] = False
     count = min(count, available.sum())
@@ -80,10 +83,10 @@ def audited(mass: np.ndarray, labelled: np.ndarray) -> np.ndarray | None:
 
 def smoothed(links: Links, values: np.ndarray, steps: int) -> np.ndarray:
     """Means over a lazy random walk, which does not swing on a tree or a chain."""
-    return np.asarray(_smoothed(links, values.astype(links.mass.dtype), steps))
+    arguments = links, pad_rows(values.astype(links.mass.dtype), len(links.mass)), steps
+    return np.asarray(compiled(_smoothed, *arguments)(*arguments))[: len(values)]
 
 
-@jax.jit
 def _smoothed(links: Links, values: jax.Array, steps: int) -> jax.Array:
 
     def step(_: jax.Array, u: jax.Array) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from jinforeg import devices
 from jinforeg.candidates.maxent import UNCONVERGED
 from jinforeg.evidence import has_evidence
 from jinforeg.features.rows import Features
@@ -18,11 +17,8 @@ from jinforeg.mixture.supervised import Plan, fit_rows, predict_rows, refit_fold
 from jinforeg.mixture.training import tilted
 from jinforeg.numerics import dense, float_type, normalised, ratio
 from jinforeg.objectives.free_energy import posterior
+from jinforeg.programs import on_default_device
 from jinforeg.progress import elapsed_time, report_convergence
-
-_fit_on_device = devices.on_default_device(fit_rows, "plan")
-_refit_on_device = devices.on_default_device(refit_folds, "plan")
-_predict_on_device = devices.on_default_device(predict_rows)
 
 
 class Induction(Judged):
@@ -45,14 +41,18 @@ class Induction(Judged):
             self.rows, evidence.astype(dtype), weight[self.rows].astype(dtype)
         )
         with elapsed_time("fit"):
-            self.result = jax.device_get(_fit_on_device(X, self.labels, plan=self.plan))
+            self.result = jax.device_get(
+                on_default_device(fit_rows, X, self.labels, plan=self.plan)
+            )
         report_convergence(self.result.stack.converged, UNCONVERGED)
         self.class_prior = normalised(self.result.class_prior.astype(float))
 
     def proba(self, X: Features) -> np.ndarray:
         """Class probabilities for the rows of `X`."""
         with elapsed_time("predict"):
-            return normalised(jax.device_get(_predict_on_device(X, self.result)).astype(float))
+            return normalised(
+                jax.device_get(on_default_device(predict_rows, X, self.result)).astype(float)
+            )
 
     def best_classes(self, rows: np.ndarray) -> np.ndarray:
         return self.proba(self.X[rows]).argmax(axis=1)
@@ -62,7 +62,9 @@ class Induction(Judged):
         if trusted is not None or len(self.rows) > ENOUGH_HIDDEN or not probs.any():
             shown = labels if trusted is None else labels._replace(weight=labels.weight * trusted)
             with elapsed_time("held-out labels"):
-                probs = jax.device_get(_refit_on_device(self.X, shown, self.result, plan=self.plan))
+                probs = jax.device_get(
+                    on_default_device(refit_folds, self.X, shown, self.result, plan=self.plan)
+                )
         return probs, np.ones(len(probs), bool)
 
     @functools.cached_property

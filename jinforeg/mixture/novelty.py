@@ -17,7 +17,7 @@ def novelty(fitted: Transduction) -> np.ndarray:
     a cluster and a stray row does not, so each sign is also averaged over the row's neighbours.
     """
     scene, labelled = jax.device_get(fitted.scene), fitted.labelled_points
-    start = np.zeros(len(fitted.mass))
+    start = np.zeros(len(scene.links.mass))
     start[labelled] = 1
     signs = [-smoothed(scene.links, start / scene.links.degree, INFLUENCE_STEPS // 2)]
     if scene.views:

@@ -3,20 +3,26 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jinforeg.covers.device_search import nearest
 from jinforeg.covers.neighbours import NeighbourSearch
 from jinforeg.features.rows import Features, listed_distances
-from jinforeg.loops import over_blocks
+from jinforeg.loops import in_jax, over_blocks
 from jinforeg.mixture.members import mixed_proba
 from jinforeg.mixture.scene import Scene
 from jinforeg.mixture.semi_supervised import Result
 from jinforeg.mixture.transduction import Transduction
 from jinforeg.numerics import namespace, normalised
+from jinforeg.programs import on_default_device
 from jinforeg.settings import TUNED
 
 # A query this close to a point, beside its other neighbours, is that point.
 SAME_SQUARED_DISTANCE = 1e-8
+# Points enough to measure the usual size of a region.
+EXTENT_POINTS = 64
 
 
 class Answers(NamedTuple):
@@ -63,6 +69,21 @@ def answer(
     return Answers(probs, known, xp.where(same, point[:, 0], -1))
 
 
+def _search_and_answer(
+    scene: Scene, result: Result, beliefs: Any, queries: dict[str, Any], k: int
+) -> Answers:
+    """`answer` after a search on the device."""
+    points, valid = (
+        scene.sources["scaled"],
+        jnp.zeros(len(scene.row), bool).at[scene.point].set(True),
+    )
+    point, squared = nearest(queries["scaled"], points, valid, k)
+    sample = points[scene.sample[:: len(scene.sample) // EXTENT_POINTS + 1]]
+    usual = jnp.median(nearest(sample, points, valid, min(k + 1, len(points)))[1][:, -1])
+    gap = ((points[point[:, 0]] - points[point[:, -1]]) ** 2).sum(axis=1)
+    return answer(scene, result, beliefs, queries, point, squared, jnp.maximum(gap, usual))
+
+
 class QueryIndex:
     """The points of a fit, searched when the first query comes."""
 
@@ -85,19 +106,29 @@ class QueryIndex:
         return probs
 
     def _answers(self, scaled: Features, raw: Features) -> Answers:
+        scene, tables = self.fitted.scene, {"scaled": scaled, "raw": raw}
+        if in_jax(scene.point):
+            arguments = scene, self._device_result, self._beliefs, tables
+            return jax.device_get(on_default_device(_search_and_answer, *arguments, k=self.k))
         search = self._search
         indices, squared = search.query(scaled, self.k)
         gaps = listed_distances(search.points[indices[:, 0]], search.points, indices[:, -1:])
         extent = np.maximum(gaps[:, 0], self._usual_extent)
-        tables = {"scaled": scaled, "raw": raw}
-        fitted, point = self.fitted, self.points[indices]
-        return answer(fitted.scene, fitted.result, self._beliefs, tables, point, squared, extent)
+        return answer(
+            scene, self.fitted.result, self._beliefs, tables, self.points[indices], squared, extent
+        )
+
+    @functools.cached_property
+    def _device_result(self) -> Result:
+        return jax.device_put(
+            self.fitted.result._replace(probs=None, cover=None, hidden_probs=None)
+        )
 
     @functools.cached_property
     def _beliefs(self) -> np.ndarray:
         beliefs = np.array(self.fitted.result.cover.probs)
         beliefs[self.fitted.labelled_points] = normalised(self.fitted.pooled())
-        return beliefs
+        return jax.device_put(beliefs) if in_jax(self.fitted.scene.point) else beliefs
 
     @functools.cached_property
     def _plain(self) -> np.ndarray:
@@ -122,6 +153,6 @@ class QueryIndex:
     def _usual_extent(self) -> float:
         """The median squared radius of a region, so that a dense spot makes nothing far."""
         points = self._search.points
-        sample = points[:: points.shape[0] // 64 + 1]
+        sample = points[:: points.shape[0] // EXTENT_POINTS + 1]
         reach = self._search.query(sample, min(self.k + 1, points.shape[0])).squared_distances
         return max(float(np.median(reach[:, -1])), float(np.finfo(np.float32).tiny))

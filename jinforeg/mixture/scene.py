@@ -20,6 +20,7 @@ from jinforeg.features.maps import (
 )
 from jinforeg.few_labels.links import Links, link_points
 from jinforeg.loops import over_blocks, repeat, updated
+from jinforeg.mixture.cover_member import shared_size
 from jinforeg.mixture.members import Member, Sources, View
 from jinforeg.numerics import namespace, ratio
 from jinforeg.settings import TUNED
@@ -43,7 +44,7 @@ MEMBERS = (
 
 
 class Scene(NamedTuple):
-    """Each of the `sources` has a row for each point of the cover."""
+    """Each of the `sources` has a row for each point of the cover. The links may have more."""
 
     links: Links
     point: Any  # each row's point
@@ -51,6 +52,10 @@ class Scene(NamedTuple):
     sample: Any  # points, evenly spaced by mass
     sources: Sources
     views: dict[str, View]
+
+    @property
+    def mass(self) -> Any:
+        return self.links.mass[: len(self.row)]
 
     @property
     def members(self) -> list[Member]:
@@ -68,7 +73,7 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
     size = min(max(SAMPLE_POINTS, SAMPLE_PER_CLASS * n_classes), len(point))
     below = xp.cumsum(cover.mass, dtype=float if xp is np else None)
     sample = xp.searchsorted(below, (xp.arange(size) + 0.5) / size * below[-1]).astype(point.dtype)
-    links = link_points(cover)
+    links = shared_size(link_points(cover)) if xp is np else link_points(cover)
     if scaled is None:
         return Scene(links, point, row, sample, {}, {})
 

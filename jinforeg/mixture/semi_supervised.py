@@ -5,19 +5,15 @@ They run in NumPy around the cover's compiled steps on a CPU, and as one program
 
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from jinforeg.devices import with_spare_classes
-from jinforeg.few_labels.classify import Classification, classify_points
-from jinforeg.few_labels.links import Links
-from jinforeg.loops import over_blocks, repeat, stacked, where_needed
+from jinforeg.few_labels.classify import Classification
+from jinforeg.loops import over_blocks, repeat, where_needed
+from jinforeg.mixture.cover_member import cover_folds, run_cover
 from jinforeg.mixture.folds import Labels
 from jinforeg.mixture.members import Fitted, mixed_proba
 from jinforeg.mixture.scene import Scene
 from jinforeg.mixture.stacking import Outsider, fit_stack, hidden_probs
 from jinforeg.mixture.training import Trainer
-from jinforeg.numerics import matmul, namespace, normalised, ratio, segment_sums
+from jinforeg.numerics import matmul, namespace, normalised, ratio
 from jinforeg.settings import TUNED
 
 # Up to this many points times classes, five more runs of the cover cost too little to spare.
@@ -49,7 +45,9 @@ class Result(NamedTuple):
 def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Result:
     """Mix the cover's answer with the members', by how each predicts hidden labels."""
     xp, n_classes = namespace(labels.weight), labels.evidence.shape[1]
-    cover, conductance = _run_cover(scene.links, labels, labels.weight, class_prior)
+    cover, conductance = run_cover(scene.links, labels, labels.weight, class_prior)
+    size = len(scene.row)
+    cover = cover._replace(probs=cover.probs[:size], reached=cover.reached[:size])
     one, no = xp.ones(n_classes, labels.weight.dtype), xp.asarray(False)
     if not scene.views:
         return Result(cover.probs, cover, {}, one[0], one, cover.reached, None, no, cover.converged)
@@ -64,7 +62,7 @@ def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Res
     hidden = labels.hidden()
     probs = where_needed(
         held_out,
-        lambda: _cover_folds(scene, labels, hidden, class_prior)[0],
+        lambda: cover_folds(scene.links, labels, hidden, class_prior)[0],
         cover.probs[labels.point],
     )
     outsider = Outsider(probs, xp.asarray(odds / (1 + odds), one.dtype))
@@ -90,7 +88,7 @@ def refit_folds(
     scene: Scene, labels: Labels, class_prior: Any, result: Result, plan: Plan
 ) -> tuple[Any, Any]:
     """The mixture's probabilities for each labelled row while hidden, and if it was reached."""
-    probs, reached = _cover_folds(scene, labels, labels.hidden(every_fold=True), class_prior)
+    probs, reached = cover_folds(scene.links, labels, labels.hidden(every_fold=True), class_prior)
     trainer = _trainer(scene, labels, class_prior, plan)
     probs = result.cover_weight * probs + hidden_probs(trainer, scene.members, result.fitted)
     return normalised(probs * result.multiplier[None, :]), reached | (result.cover_weight < 0.5)
@@ -101,44 +99,9 @@ def _trainer(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Trai
     return Trainer(scene.sources, scene.views, labels, plan.ambiguous, **options)
 
 
-@jax.jit
-def _classified(links: Links, votes: jax.Array, prior: Any) -> tuple[Classification, jax.Array]:
-    result = classify_points(links, votes, prior)
-    return result, links.conductance(result.probs)
-
-
-def _run_cover(links: Links, labels: Labels, weight: Any, prior: Any) -> tuple[Classification, Any]:
-    n_classes = labels.evidence.shape[1]
-    votes = segment_sums(weight[:, None] * labels.evidence, labels.point, len(links.mass))
-    prior = None if prior is None else with_spare_classes(prior)
-    found = _classified(links, with_spare_classes(votes), prior)
-    result, conductance = jax.device_get(found) if namespace(votes) is np else found
-    probs, prior = result.probs[:, :n_classes], result.class_prior[:n_classes]
-    return result._replace(probs=probs, class_prior=prior), conductance
-
-
-def _cover_folds(scene: Scene, labels: Labels, hidden: Any, prior: Any) -> tuple[Any, Any]:
-    """The cover's probabilities for each hidden row, and whether other labels reach it."""
-    xp = namespace(labels.weight)
-
-    def fold(hidden: Any) -> Any:
-        result = _run_cover(scene.links, labels, labels.weight * ~hidden, prior)[0]
-        return hidden[:, None] * xp.column_stack(
-            [result.probs[labels.point], result.reached[labels.point]]
-        )
-
-    both = (
-        stacked(fold, hidden).sum(axis=0)
-        if len(hidden)
-        else xp.pad(0 * labels.evidence, ((0, 0), (0, 1)))
-    )
-    return both[:, :-1], both[:, -1] > 0
-
-
 def _among(scene: Scene, reached: Any) -> Any:
     """Which points lie near enough to the `reached` ones for a model of the features to judge."""
-    features, mass = scene.sources["base"], scene.links.mass
-    mass = np.asarray(mass) if namespace(features) is np else mass
+    features, mass = scene.sources["base"], scene.mass
     centre = matmul(normalised(mass * reached), features)
     squared = ((features - centre[None, :]) ** 2).sum(axis=1)
     return (mass > 0) & (squared <= TUNED.far**2 * (squared * reached).max())

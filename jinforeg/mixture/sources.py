@@ -11,10 +11,14 @@ from jinforeg.checks import refuse_rows
 from jinforeg.devices import pad_rows
 from jinforeg.evidence import has_evidence
 from jinforeg.mixture.judged import Judged
+from jinforeg.numerics import normalised
 from jinforeg.progress import report_convergence
+from jinforeg.settings import TUNED
 
 # Priors on this many times more rows than have a label would drown the labels, right or wrong.
 DROWNING_RATIO = 4
+# Times that the annotators and the model are fitted to each other. More gain little.
+VOTE_ROUNDS = 3
 
 
 class Given(NamedTuple):
@@ -75,13 +79,16 @@ def fit_evidence(
 
 
 def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged, Annotators]:
-    """Judge the annotators by each other, then again beside a model that has not seen the row."""
-    first = fit(annotator_em(votes, None).evidence, weight)
-    probs = np.tile(first.class_prior, (votes.shape[0], 1))
-    probs[first.held_out.rows] = first.calibration(first.held_out.probs)
-    annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
+    """Judge the annotators by each other, and then beside models that have not seen the row."""
+    annotators = annotator_em(votes, None)
+    fitted = fit(normalised(annotators.evidence**TUNED.vote_power), weight)
+    for _ in range(VOTE_ROUNDS):
+        probs = np.tile(fitted.class_prior, (votes.shape[0], 1))
+        probs[fitted.held_out.rows] = fitted.calibration(fitted.held_out.probs)
+        annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
+        fitted = fit(annotators.evidence, weight)
     report_convergence(annotators.converged, "The annotators' confusions did not settle.")
-    return fit(annotators.evidence, weight).judged_by_folds(), annotators
+    return fitted.judged_by_folds(), annotators
 
 
 def _fit_priors(

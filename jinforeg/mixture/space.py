@@ -13,12 +13,11 @@ from jinforeg.features.encoding import canonical_sample
 from jinforeg.features.rows import Features, unit_rows
 from jinforeg.features.scaling import Scores, fit_scaling
 from jinforeg.mixture.scene import Scene, make_scene
+from jinforeg.programs import on_default_device
 from jinforeg.types import Metric
 
 # A region holds at most this part of the distinct rows, so that it stays local.
 MAX_REGION_SHARE = 0.25
-
-_make_scene = devices.on_default_device(make_scene, "n_classes")
 
 
 class Space(NamedTuple):
@@ -49,7 +48,13 @@ def make_space(
 ) -> Space:
     """The space of the rows, on `cover` if there is one. Without `n_numeric` nothing is scaled."""
     if encoded is None:
-        return Space(_make_scene(cover, None, None, n_classes=n_classes), None, metric, k, False)
+        return Space(
+            on_default_device(make_scene, cover, None, None, n_classes=n_classes),
+            None,
+            metric,
+            k,
+            False,
+        )
     scaling, mixed = None, False
     if n_numeric is not None and metric == "euclidean":
         scaling = fit_scaling(canonical_sample(encoded), n_numeric)
@@ -58,7 +63,9 @@ def make_space(
     if cover is None:
         cover, k = _local_cover(scaled, metric, k)
     check_length("X", encoded.shape[:1], cover.n_rows)
-    scene = _make_scene(cover, scaled, None if scaling is None else raw, n_classes=n_classes)
+    scene = on_default_device(
+        make_scene, cover, scaled, None if scaling is None else raw, n_classes=n_classes
+    )
     return Space(scene, scaling, metric, k, not mixed and cover.geometry is not None)
 
 

@@ -7,12 +7,13 @@ import scipy.sparse
 
 from jinforeg.features.maps import WIDE_COLUMNS, Projection, Ranks, Scaled, Standardised, nystrom
 from jinforeg.features.rows import Features
-from jinforeg.loops import over_blocks
+from jinforeg.loops import in_jax, over_blocks
 from jinforeg.mixture.folds import Labels
 from jinforeg.mixture.members import Member, View, mixed_proba
 from jinforeg.mixture.stacking import SELECTION_ROWS, Stack, fit_stack, hidden_probs
-from jinforeg.mixture.training import Trainer
+from jinforeg.mixture.training import Trainer, is_set, likelihoods, tilted
 from jinforeg.numerics import namespace, normalised
+from jinforeg.objectives.free_energy import posterior
 from jinforeg.settings import TUNED
 
 # Where the search for an L2 weight starts. Kernel and wide features are scaled to a total variance
@@ -20,6 +21,7 @@ from jinforeg.settings import TUNED
 FIRST_L2, DEVIATION = 3.0, 10.0
 # The shrinkage of the Gaussians on each view. Three times more or less did as well.
 SHRINKAGE = {"linear": 0.1, "ranks": 0.1, "rbf": 0.5, "laplace": 0.5}
+RARITY_POWERS = (0.0, 0.35, 0.7)
 
 
 class Plan(NamedTuple):
@@ -111,8 +113,27 @@ def _trainer(
     return Trainer({"X": X}, views, labels, plan.ambiguous, plan.beta, tilt=tilt, tol=tol), members
 
 
-def _tilt(X, views, sample, plan):
-    return ((sample.evidence > 0).sum(0).astype("f4") + 1) ** -E
+def _tilt(X: Features, views: dict[str, View], labels: Labels, plan: Plan) -> Any:
+    """Factors against the classes that are in many sets, as far as hidden rows ask for them.
 
+    If class `c` joins a set as a distractor at the rate `r_c`, the set's likelihood is in
+    proportion to `sum_y p(y|x) / r_y`. That judges a linear model under each power of the counts.
+    Real distractors are not independent, so the mildest power within a standard error is taken.
+    """
+    xp, member = namespace(labels.point), Member("maxent", "linear", plan.l2 or FIRST_L2)
+    evidence, hidden = labels.evidence, labels.hidden()
+    in_set = (evidence > 0) & is_set(evidence)
+    if not len(hidden) or not (in_jax(in_set) or (in_set.sum(axis=1) > 1).any()):
+        return None
+    counts = in_set.sum(axis=0, dtype=evidence.dtype) + 1
+    options = xp.stack([counts**-power for power in RARITY_POWERS])
+    trainer = Trainer({"X": X}, views, labels, plan.ambiguous, plan.beta)
+    probs = [trainer.with_tilt(tilt).trial(member, hidden).probs for tilt in options]
 
-E = 0.25
+    own = posterior(probs[0], evidence)
+    rates = ((in_set * (1 - own)).sum(axis=0) + 1) / ((1 - own).sum(axis=0) + 2)
+    scores = xp.log(xp.stack([likelihoods(p, tilted(evidence, 1 / rates)) for p in probs]))
+    share = normalised(labels.weight * hidden.any(axis=0))[None, :]
+    means = (share * scores).sum(axis=1)
+    errors = xp.sqrt((share**2 * (scores - means[:, None]) ** 2).sum(axis=1))
+    return options[(means >= means.max() - errors[means.argmax()]).argmax()]

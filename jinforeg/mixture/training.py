@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     coefficients: Any  # (folds, K, columns)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Trainer:
     """What the fits of all members share."""
 
@@ -54,6 +54,12 @@ class Trainer:
     def evidence(self) -> Any:
         """The labels' evidence, with the tilt."""
         return tilted(self.labels.evidence, self.tilt)
+
+    def with_tilt(self, tilt: Any) -> "Trainer":
+        """A trainer with another tilt, which shares this one's designs."""
+        trainer = dataclasses.replace(self, tilt=tilt)
+        trainer._designs = self._designs
+        return trainer
 
     def trial(self, member: Member, hidden: Any, search: bool = False) -> Trial:
         """Fit without each row of `hidden` in turn. `search` climbs to the best L2 weight."""
@@ -161,11 +167,15 @@ def likelihoods(probs: Any, evidence: Any) -> Any:
     return (1 - TUNED.negligible) * agreement + TUNED.negligible / evidence.shape[1]
 
 
-def tilts(evidence: Any, tilt: Any) -> Any:
-    """Each class's factor, at most one, in the rows that are sets. Priors and votes are left alone."""
+def is_set(evidence: Any) -> Any:
+    """Which rows weigh all their classes alike `(m, 1)`."""
     largest = evidence.max(axis=1, keepdims=True)
-    is_set = ((evidence == 0) | (evidence == largest)).all(axis=1, keepdims=True)
-    return namespace(evidence).where(is_set, tilt[None, :] / tilt.max(), 1)
+    return ((evidence == 0) | (evidence == largest)).all(axis=1, keepdims=True)
+
+
+def tilts(evidence: Any, tilt: Any) -> Any:
+    """Each class's factor, at most one, in the rows that are sets. Priors and votes keep theirs."""
+    return namespace(evidence).where(is_set(evidence), tilt[None, :] / tilt.max(), 1)
 
 
 def tilted(evidence: Any, tilt: Any) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinforeg import devices
 from jinforeg.evidence import has_evidence
 from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
 from jinforeg.mixture.judged import Judged
@@ -15,6 +14,7 @@ from jinforeg.mixture.semi_supervised import Plan, fit_scene, refit_folds
 from jinforeg.mixture.stacking import SELECTION_ROWS
 from jinforeg.numerics import float_type, namespace, normalised, segment_sums
 from jinforeg.objectives.free_energy import posterior
+from jinforeg.programs import on_default_device
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.settings import TUNED
 
@@ -27,10 +27,6 @@ def _fit(scene: Scene, rows: Any, evidence: Any, weight: Any, prior: Any, plan: 
     order = namespace(rows).argsort(scene.point[rows], stable=True)
     labels = Labels.dealt(scene.point[rows[order]], evidence[order], weight[order])
     return order, labels, fit_scene(scene, labels, prior, plan)
-
-
-_fit_on_device = devices.on_default_device(_fit, "plan")
-_refit_on_device = devices.on_default_device(refit_folds, "plan")
 
 
 class Transduction(Judged):
@@ -50,9 +46,10 @@ class Transduction(Judged):
         self.plan = Plan(bool(np.count_nonzero(evidence[rows]) > len(rows)), true_distances)
         given = rows.astype(np.int32), evidence[rows].astype(dtype), weight[rows].astype(dtype)
         with elapsed_time("fit"):
-            found = _fit_on_device(scene, *given, self.given_prior, plan=self.plan)
+            found = on_default_device(_fit, scene, *given, self.given_prior, plan=self.plan)
             found = jax.device_get((*found, scene.point, scene.links.mass))
-        order, self.labels, self.result, self.point, self.mass = found
+        order, self.labels, self.result, self.point, mass = found
+        self.mass = mass[: len(scene.row)]
         self.rows = rows[order]
         report_convergence(self.result.converged, "The fit did not converge.")
 
@@ -118,8 +115,8 @@ class Transduction(Judged):
         else:
             shown = labels if trusted is None else labels._replace(weight=labels.weight * trusted)
             with elapsed_time("held-out labels"):
-                found = _refit_on_device(
-                    self.scene, shown, self.given_prior, result, plan=self.plan
+                found = on_default_device(
+                    refit_folds, self.scene, shown, self.given_prior, result, plan=self.plan
                 )
                 probs, reached = (np.array(part) for part in jax.device_get(found))
         for hidden in labels.hidden(every_fold=True):
