@@ -39,7 +39,7 @@ def padded_size(size: int, steps_per_doubling: int = 8) -> int:
     return max(-(-int(size) // step), 1) * step + stagger
 
 
-def pad_rows(array: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
+def pad_rows(array: Any, size: int, fill: float = 0) -> np.ndarray:
     """`array` with rows of `fill` appended up to `size`."""
     padded = np.full((size, *array.shape[1:]), fill, array.dtype)
     padded[: len(array)] = array

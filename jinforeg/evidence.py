@@ -96,7 +96,7 @@ def refuse_invalid(rows: np.ndarray, shares: np.ndarray) -> None:
     refuse_rows(invalid, "Evidence is negative, NaN or infinite", "Use zeros for unlabelled.")
 
 
-def refuse_candidate_lists(table: np.ndarray, remedy: str) -> None:
+def refuse_candidate_lists(table: Any, remedy: str) -> None:
     """Refuse a matrix of counts that could as well list each row's candidate classes."""
     if table.dtype == bool or not table.size or not table.max() >= table.shape[1]:
         return
@@ -114,7 +114,7 @@ def refuse_candidate_lists(table: np.ndarray, remedy: str) -> None:
 def _unmasked(y: Any) -> np.ndarray:
     """`y` as an array, in which a masked entry says nothing."""
     if np.ma.isMaskedArray(y) and y.dtype.kind in "biuf":
-        return y.astype(float).filled(0 if y.shape[1:] > (1,) else UNLABELLED)
+        return np.ma.filled(y.astype(float), 0 if y.shape[1:] > (1,) else UNLABELLED)
     return np.asarray(dense(y))
 
 
@@ -138,7 +138,7 @@ def _check_shape(y: Any, n_classes: int | None, n_rows: int | None) -> None:
         raise ValueError(f"n_classes is {n_classes}, but the evidence has {y.shape[1]} columns.")
 
 
-def _checked_labels(y: np.ndarray, n_classes: int | None) -> tuple[np.ndarray, int]:
+def _checked_labels(y: Any, n_classes: int | None) -> tuple[np.ndarray, int]:
     unsigned, y = y.dtype.kind == "u", np.where(np.isnan(y), UNLABELLED, y.astype(float))
     refuse_rows(
         (y < UNLABELLED) | (y != np.round(y)) | np.isinf(y),

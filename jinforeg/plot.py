@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 
+from jinforeg.candidates.annotators import Annotators
 from jinforeg.convex.solve import solve
 from jinforeg.covers.assemble import membership_matrix
 from jinforeg.covers.atoms import merge_atoms
@@ -209,6 +210,35 @@ def heat_map(selection: Selection, score: str = "accuracy", ax: Any = None) -> A
         axis.set_ticks(ticks, [f"{value:.2g}" for value in axes[name][ticks]])
         axis.set_label_text(name)
     ax.plot(best[shown[-1]], best[shown[0]] if len(shown) > 1 else 0, "r*", markersize=14)
+    return ax
+
+
+def annotators(annotators: Annotators, n_shown: int = 12, ax: Any = None) -> Any:
+    """The confusion matrices of the annotators with the most votes, side by side.
+
+    Args:
+        annotators: The result of `fit_annotators`, or a classifier's `annotators_`.
+        n_shown: How many to draw.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    ax, classes = _axes(ax), annotators.votes.classes
+    shown = np.argsort(-np.asarray(annotators.n_votes), kind="stable")[:n_shown]
+    matrices = np.pad(
+        np.asarray(annotators.confusions)[shown], ((0, 0), (0, 0), (0, 1)), constant_values=np.nan
+    )
+    image = ax.imshow(
+        np.hstack(list(matrices))[:, :-1], vmin=0, vmax=1, cmap="Blues", aspect="auto"
+    )
+    ax.figure.colorbar(image, ax=ax, label="P(answer | true class)")
+    names = [f"{annotators.workers[w]}\n{annotators.accuracy[w]:.0%}" for w in shown]
+    ax.set_xticks(np.arange(len(shown)) * (len(classes) + 1) + (len(classes) - 1) / 2, names)
+    ax.set_yticks(range(len(classes)), classes)
+    ax.set(
+        xlabel="annotator and accuracy; answers in the order of the classes", ylabel="true class"
+    )
     return ax
 
 

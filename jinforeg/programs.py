@@ -12,6 +12,7 @@ import scipy.sparse
 
 from jinforeg import devices
 from jinforeg.numerics import float_type
+from jinforeg.progress import result_of
 
 # Each holds tens of megabytes and about a thousand memory maps.
 MAX_PROGRAMS = 24
@@ -40,7 +41,7 @@ def _program(function: Callable, static: tuple, *shapes: Any) -> Callable:
 
 
 def on_default_device(function: Callable, *arguments: Any, **static: Any) -> Any:
-    """Call `function` in NumPy on a CPU, and elsewhere as one program. Sparse features stay here."""
+    """Call `function` in NumPy on a CPU or for sparse features, and else as one program."""
     if devices.on_cpu() or any(map(scipy.sparse.issparse, jax.tree.leaves(arguments))):
         on_host = jax.tree.map(
             lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, arguments
@@ -61,7 +62,7 @@ def stoppable(call: Callable[[Any], Any]) -> Any:
     # Python handles signals only in the main thread, and not while it is inside a program.
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(run).result()
+            return result_of(pool.submit(run))
         except KeyboardInterrupt:
             _cancelled.add(ticket)
             raise

@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,10 @@ def report_convergence(converged: Any, message: str) -> None:
     """Warn the caller of a public function, if it is known not to have converged."""
     if not is_traced(converged) and not np.all(converged):
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+
+def result_of(future: Future) -> Any:
+    """Wait in short spells. Some libraries make an endless wait deaf to Ctrl-C, as does Windows."""
+    while not wait([future], timeout=0.1).done:
+        pass
+    return future.result()

@@ -10,6 +10,12 @@ from experiments.common import draw_per_class, only_labelled
 from experiments.reference import ReferenceCover
 from jinforeg import region_cover
 
+# scikit-learn's checks that a weight equals as many copies of the row.
+NOT_COPIES = dict.fromkeys(
+    [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")],
+    "Copies fall in different folds, and a row of weight zero is still an unlabelled row.",
+)
+
 
 def random_cover(seed, n=20):
     """A connected cover and its reference. All seeds share one shape, and so one program."""

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jinforeg.loops import updated, while_loop
-from jinforeg.numerics import float_type, namespace, normalised, segment_sums, softmax, take
+from jinforeg.numerics import float_type, namespace, normalised, ratio, segment_sums, softmax, take
 from jinforeg.progress import report_convergence
 from jinforeg.settings import TUNED
 from jinforeg.types import Array, pytree
@@ -104,7 +104,6 @@ class Annotators(NamedTuple):
         evidence: The likelihood of each row's votes `(n, K)`, scaled to sum to one, for use as
             `y` or as a `prior`. Rows without votes are zero.
         accuracy: Each annotator's estimated share of right answers `(W,)`.
-        attentive: The probability that their answers depend on the task at all `(W,)`.
         confusions: `P(label | true class)` for each annotator `(W, K, K)`; rows sum to one.
         n_votes: Each annotator's votes `(W,)`.
         workers: The annotators' names `(W,)`.
@@ -115,7 +114,6 @@ class Annotators(NamedTuple):
     probs: Array
     evidence: Array
     accuracy: Array
-    attentive: Array
     n_votes: Array
     converged: Array
     n_iter: Array
@@ -178,8 +176,6 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
         xp.zeros((n_tasks, n_classes), identity.dtype), votes.gold_task, identity[votes.gold_label]
     )
     is_gold = gold.any(axis=1, keepdims=True)
-    tally = segment_sums(take(identity, said), votes.task, n_tasks)
-    voted = tally.any(axis=1, keepdims=True) | is_gold
 
     # How well each vote is predicted by how often its worker gives that label to anything.
     repeats = take(
@@ -189,6 +185,10 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
     by_habit = segment_sums(
         xp.log(repeats / (take(n_votes, voter) - 1 + n_classes)), voter, n_workers
     )
+    # At first a vote counts by the entropy of its worker's answers: one fixed answer says nothing.
+    entropy = take(ratio(-by_habit, n_votes), voter)[:, None]
+    tally = segment_sums(entropy * take(identity, said), votes.task, n_tasks)
+    voted = tally.any(axis=1, keepdims=True) | is_gold
     power = 1 if log_p is None else TUNED.vote_power
 
     def counted(own: Any, attentive: Any) -> _Counts:
@@ -244,9 +244,7 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
     _, q, log_evidence, attentive, shift, n_iter = while_loop(unfinished, step, start)
     evidence = xp.where(is_gold, gold, voted * softmax(log_evidence))
     counts, converged = counted(take(q, votes.task), attentive), shift <= LEAST_SHIFT
-    return Annotators(
-        q, evidence, counts.accuracy, attentive, n_votes, converged, n_iter, votes, counts
-    )
+    return Annotators(q, evidence, counts.accuracy, n_votes, converged, n_iter, votes, counts)
 
 
 _compiled = jax.jit(annotator_em)

@@ -143,7 +143,7 @@ class PackedRows:
 
 
 def pack_rows(
-    row_start: np.ndarray, columns: np.ndarray, n_rows: int, roomy: bool = False
+    row_start: np.ndarray, columns: Any, n_rows: int, roomy: bool = False
 ) -> tuple[PackedRows, np.ndarray]:
     """Pack a CSR pattern into `n_rows` or more lines; also return each entry's flat slot.
 

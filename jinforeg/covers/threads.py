@@ -13,6 +13,8 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from jinforeg.progress import result_of
+
 # More would only queue for Python's lock.
 MAX_THREADS = 8
 
@@ -48,7 +50,7 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
         remember = functools.partial(setattr, _worker, "stop", stop)
         pool = ThreadPoolExecutor(min(n_threads, MAX_THREADS), initializer=remember)
         try:
-            return list(pool.map(function, items))
+            return [result_of(future) for future in [pool.submit(function, item) for item in items]]
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)

@@ -22,6 +22,8 @@ from jinforeg.mixture.diagnostics import SuspectLabels, rank_suspects
 from jinforeg.mixture.sources import Given, fit_evidence
 from jinforeg.types import MatrixLike
 
+LAZY = ("label_distributions_", "novelty_")
+
 
 class EvidenceClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that takes any evidence, and is judged by hiding some of it."""
@@ -70,9 +72,7 @@ class EvidenceClassifier(ClassifierMixin, BaseEstimator):
 
     def __dir__(self) -> list[str]:
         # A notebook reads every listed attribute to show a model, and these take more fits.
-        return [
-            name for name in super().__dir__() if name not in ("label_distributions_", "novelty_")
-        ]
+        return [name for name in object.__dir__(self) if name not in LAZY and hasattr(self, name)]
 
     def _fit_encoder(self, X: Any) -> tuple[Encoder, Any]:
         encoder, encoded = Encoder.fit(X)

@@ -87,17 +87,19 @@ def read_labels(
         table = column_or_1d(table, warn=True) if table.dtype != object else table[:, 0]
     check_rows(table, n_rows)
     if table.ndim == 2 and table.dtype.kind in "biuf":
-        _check_size(*table.shape, max_entries)
-        if classes is None and not scipy.sparse.issparse(y):
-            refuse_candidate_lists(table, "classes= to name the columns")
-        return _column_names(y, table.shape[1], classes), table
+        _check_size(n_rows, table.shape[1], max_entries)
+        names = _column_names(y, table.shape[1], classes)
+        if (classes is None or len(names) != len(classes)) and not scipy.sparse.issparse(y):
+            refuse_candidate_lists(table, "classes= with one name for each column")
+        return names, table
 
     if table.dtype.kind == "f":  # Refused before each distinct value is looked at.
         refuse_rows(np.isinf(table), "The label is infinite")
         refuse_rows(
             (table != np.round(table)) & ~np.isnan(table), "Unknown label type: y is continuous"
         )
-    rows, entries, values = np.arange(n_rows), table, None
+    values: Any = None
+    rows, entries = np.arange(n_rows), table
     if table.ndim == 2 or (
         table.dtype == object and any(isinstance(row, _COLLECTIONS) for row in table)
     ):

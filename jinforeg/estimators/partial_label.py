@@ -81,7 +81,7 @@ class PartialLabelClassifier(EvidenceClassifier):
             check_l2(self.l2)
         encoder, encoded = self._fit_encoder(X)
         classes, given = self._read(y, X, encoded.shape[0], sample_weight)
-        options = {
+        options: dict[str, Any] = {
             "beta": beta,
             "linear_only": self.model == "linear",
             "l2": self.l2 and float(self.l2),

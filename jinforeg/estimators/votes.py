@@ -83,7 +83,7 @@ def read_votes(
     )
     names = Names(tasks, workers, found, task_is or ("either" if is_long(table) else "row"))
     shape = len(tasks), len(workers), len(found)
-    return Votes(*(array.astype(np.int32) for array in arrays), shape, names)  # type: ignore[call-arg]
+    return Votes(*(array.astype(np.int32) for array in arrays), shape, names)  # type: ignore[call-arg, arg-type]
 
 
 def is_long(table: Any) -> bool:
@@ -126,7 +126,7 @@ def _columns(table: Any) -> dict[Any, np.ndarray]:
     if nw.dependencies.is_into_dataframe(table):
         table = {name: table[name] for name in table.columns}
     elif not isinstance(table, Mapping):
-        table = table.astype(object).filled(np.nan) if np.ma.isMaskedArray(table) else table
+        table = np.ma.filled(table.astype(object), np.nan) if np.ma.isMaskedArray(table) else table
         array = table if isinstance(table, np.ndarray) else np.array(table, object)
         if array.ndim != 2:
             raise ValueError(

@@ -101,7 +101,7 @@ def _split(X: Any, categorical: np.ndarray | None) -> tuple[Features, Any, np.nd
     columns = _named_columns(X, categorical)
     if columns is None:
         if np.ma.isMaskedArray(X):
-            X = X.astype(float).filled(np.nan)
+            X = np.ma.filled(X.astype(float), np.nan)
         if not (isinstance(X, jax.Array) and X.ndim == 2 and not devices.on_cpu()):
             options = {"accept_sparse": "csr", "ensure_all_finite": False, "order": "C"}
             X = check_array(X, dtype=[np.float64, np.float32], **options)

@@ -49,7 +49,7 @@ def answer(
     """
     xp = namespace(point)
     nearest, reach = squared[:, :1], xp.maximum(squared[:, -1:], np.finfo(np.float32).tiny)
-    same = (nearest <= SAME_SQUARED_DISTANCE * reach)[:, 0]
+    same = (nearest < SAME_SQUARED_DISTANCE * reach)[:, 0]
     # Neighbours are weighed as the cover's links are.
     weight = normalised(xp.exp(-TUNED.link_decay * (squared - nearest) / reach)).astype(
         beliefs.dtype

@@ -18,7 +18,9 @@ def test_the_maximum_entropy_gradient_is_that_of_the_candidate_likelihood(x64):
             log_p, evidence
         )
 
-    found = jax.jit(_evaluate)(design, make_targets(evidence), np.array([0.7] * 4 + [0]), 1.0, coefficients)
+    found = jax.jit(_evaluate)(
+        design, make_targets(evidence), np.array([0.7] * 4 + [0]), 1.0, coefficients
+    )
     value, gradient = jax.jit(jax.value_and_grad(objective))(coefficients)
     np.testing.assert_allclose(found.value, value)
     np.testing.assert_allclose(found.gradient, gradient, atol=1e-12)

@@ -30,7 +30,8 @@ def diagonal_logits(q, means):
 
 @pytest.mark.parametrize("n_labelled", [120, 40])
 @pytest.mark.parametrize("shared", [True, False])
-def test_gaussians_reach_the_fixed_point_of_a_plain_em_loop(shared, n_labelled):
+def test_gaussians_reach_the_fixed_point_of_a_plain_em_loop(monkeypatch, shared, n_labelled):
+    monkeypatch.setattr("jinforeg.candidates.gaussian.LEAST_SHIFT", 1e-6)
     labelled = np.arange(120)[:, None] < n_labelled
     sets = np.where(labelled, SETS, True)
     q = sets / sets.sum(axis=1, keepdims=True)

@@ -37,3 +37,16 @@ def test_bad_annotations_raise():
         evidence_from_hierarchy(["cat", "eel"], TREE)
     with pytest.raises(ValueError, match="cycle"):
         evidence_from_hierarchy(["cat"], {**TREE, "cat": ["animal"]})
+
+
+def test_a_frame_of_votes_is_read_and_a_matrix_of_counts_is_refused():
+    frame = pd.DataFrame({"task": [2, 0, 0, 2], "worker": list("abac"), "label": list("zxyz")})
+    classes, evidence = evidence_from_votes(frame)
+    assert classes.tolist() == ["x", "y", "z"]
+    assert evidence.tolist() == [[0.5, 0.5, 0], [0, 0, 0], [0, 0, 1]]
+    rng = np.random.default_rng(0)
+    counts = rng.multinomial(rng.integers(3, 9, 50), rng.dirichlet([0.3] * 4, 50))
+    ids = np.column_stack([np.arange(90) // 3, np.arange(90) % 7, rng.integers(3, size=90)])
+    for table in counts, counts.tolist(), pd.DataFrame(counts), ids:
+        with pytest.raises(ValueError, match="may be counts"):
+            evidence_from_votes(table)

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from experiments.candidate_sets import random_distractors
 from jinforeg.estimators.candidate_scores import candidate_likelihood_score
 from jinforeg.estimators.partial_label import PartialLabelClassifier
+from tests.problems import NOT_COPIES
 
 
 def rings(n_rows, seed):
@@ -173,4 +174,5 @@ def test_bad_settings_raise(options):
 
 def test_scikit_learn_estimator_checks():
     # One check uses -1 as a class, so the marker is turned off. The linear model compiles least.
-    check_estimator(PartialLabelClassifier(model="linear", unlabelled=None), on_skip=None)
+    model = PartialLabelClassifier(model="linear", unlabelled=None)
+    check_estimator(model, on_skip=None, expected_failed_checks=NOT_COPIES)

@@ -67,7 +67,7 @@ def test_classify_is_its_two_steps_and_the_estimator_and_runs_under_vmap():
     lanes = jax.jit(jax.vmap(lambda prior: jr.classify(cover, Y, prior)))(np.stack([prior, -prior]))
     assert lanes.converged.tolist() == [True, False]
     np.testing.assert_allclose(lanes.probs[0], steps, atol=1e-4)
-    found = jr.InfoRegClassifier(prior).fit_predict(X, Y)
+    found = jr.InfoRegClassifier(prior).fit_predict(None, Y, cover)
     np.testing.assert_array_equal(found, steps.argmax(axis=1))
 
 
