@@ -37,3 +37,38 @@ def poisson_from_features(X: np.ndarray, y: np.ndarray, k: int = 10) -> np.ndarr
     import graphlearning
 
     return on_graph("poisson", graphlearning.weightmatrix.knn(X, k))(y)
+
+
+def supervised(name: str) -> Callable[[Any, np.ndarray], np.ndarray]:
+    """What a user tries first: a model of the labelled rows, on one-hot, imputed z-scores.
+
+    Arrays are taken for embeddings, and only centred and given one common scale.
+    """
+    from sklearn.compose import make_column_selector, make_column_transformer
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+    from sklearn.svm import SVC
+
+    make = {
+        "logistic": lambda: LogisticRegression(max_iter=1000),
+        "forest": lambda: RandomForestClassifier(random_state=0),
+        "svm": SVC,
+    }[name]
+    numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
+    encoder = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(sparse_output=False),
+    )
+
+    def fit(X: Any, y: np.ndarray) -> np.ndarray:
+        X = (
+            (X - X.mean(axis=0)) / X.var(axis=0).mean() ** 0.5
+            if isinstance(X, np.ndarray)
+            else encoder.fit_transform(X)
+        )
+        return make().fit(X[y >= 0], y[y >= 0]).predict(X)
+
+    return fit

@@ -3,6 +3,8 @@
 python -m experiments.benchmarks.candidate_speed FOLDER [--million fit_maxent|linear|auto]
 """
 
+import itertools
+
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -10,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from experiments.candidate_sets import random_distractors
-from experiments.common import folder_parser, load_sets, peak_gigabytes, timed, usual_time
+from experiments.common import clusters, folder_parser, load_sets, peak_gigabytes, timed, usual_time
 from jinforeg.candidates.maxent import fit_maxent
 from jinforeg.estimators.partial_label import PartialLabelClassifier
 
@@ -18,18 +20,21 @@ from jinforeg.estimators.partial_label import PartialLabelClassifier
 BASELINE_TOL = 1e-4
 
 
-def scikit_learn_em(X: np.ndarray, sets: np.ndarray) -> LogisticRegression:
-    """Warm-started EM, with one weighted row for each candidate."""
+def scikit_learn_em(
+    X: np.ndarray, sets: np.ndarray, n_rounds: int | None = None
+) -> LogisticRegression:
+    """Warm-started EM, with a weighted row per candidate, for `n_rounds` or until settled."""
     rows, labels = np.nonzero(sets)
     repeated, q, last = X[rows], sets / sets.sum(axis=1, keepdims=True), -np.inf
     model = LogisticRegression(warm_start=True, max_iter=1000)
     with threadpool_limits(1):  # Its fastest setting at this size.
-        while True:
+        for done in itertools.count(1):
             joint = sets * model.fit(repeated, labels, q[rows, labels]).predict_proba(X)
             likelihood = np.log(joint.sum(axis=1)).mean()
-            if likelihood - last < BASELINE_TOL:
-                return model
+            if done == n_rounds or (n_rounds is None and likelihood - last < BASELINE_TOL):
+                break
             q, last = joint / joint.sum(axis=1, keepdims=True), likelihood
+    return model
 
 
 def compare(X: np.ndarray, y: np.ndarray) -> None:
@@ -44,6 +49,7 @@ def compare(X: np.ndarray, y: np.ndarray) -> None:
         ),
         "default classifier": lambda: PartialLabelClassifier().fit(X, sets).predict_proba,
         "EM around scikit-learn": lambda: scikit_learn_em(X, sets).predict_proba,
+        "twenty rounds of it": lambda: scikit_learn_em(X, sets, 20).predict_proba,
     }
     for name, fit in fits.items():
         first, proba = timed(fit)
@@ -76,6 +82,8 @@ def main() -> None:
         return million_rows(arguments.million)
     for _, data in load_sets(arguments.folder, arguments.sets):
         compare(data["X"], data["y"])
+    print("22,222 generated rows, 16 features, 26 classes; a tenth are held out")
+    compare(*clusters(22_222, 16, 26))
 
 
 if __name__ == "__main__":

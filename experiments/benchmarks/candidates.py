@@ -16,6 +16,7 @@ from experiments.candidate_sets import random_distractors, ten_fold_accuracy
 from experiments.common import folder_parser, load_sets, print_table
 from jinforeg.estimators.annotations import evidence_from_votes
 from jinforeg.estimators.partial_label import PartialLabelClassifier
+from jinforeg.estimators.votes import read_votes
 
 MODELS = {
     "Naive, linear": partial(PartialLabelClassifier, "naive", "linear"),
@@ -24,8 +25,8 @@ MODELS = {
 }
 
 
-def logistic_regression() -> Pipeline:
-    return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+def logistic_regression(C: float = 1.0) -> Pipeline:
+    return make_pipeline(StandardScaler(), LogisticRegression(C=C, max_iter=1000))
 
 
 def on_sets(data: dict[str, np.ndarray], max_rows: int) -> dict[str, str]:
@@ -45,11 +46,14 @@ def on_votes(data: dict[str, np.ndarray]) -> dict[str, str]:
     votes = data["votes"]
     tie_break = np.random.default_rng(0).random(votes.shape) / 2
     smoothed = evidence_from_votes([dict(enumerate(row)) for row in votes], smoothing=0.1)[1]
+    regularised = partial(logistic_regression, C=0.1)
+    named = read_votes(dict(zip(("task", "worker", "label"), data["annotations"].T, strict=True)))
     fits = {
-        "logistic regression on the majority": (logistic_regression, (votes + tie_break).argmax(1)),
+        "logistic regression on the majority": (regularised, (votes + tie_break).argmax(1)),
         **{f"{name}, votes": (make, votes) for name, make in MODELS.items()},
         **{f"{name}, smoothed votes": (make, smoothed) for name, make in MODELS.items()},
-        "logistic regression on true labels": (logistic_regression, data["y"]),
+        "default, read_votes": (PartialLabelClassifier, named),
+        "logistic regression on true labels": (regularised, data["y"]),
     }
     return {
         name: f"{100 * make().fit(data['X'], given).score(data['X_test'], data['y_test']):.1f}"

@@ -18,10 +18,10 @@ from experiments.common import (
     only_labelled,
     print_rows,
 )
-from jinforeg import InfoRegClassifier, graph_cover, knn_cover
+from jinforeg import InfoRegClassifier, graph_cover
 
 SETS = ["coil", "digit1", "usps", "optdigits", "pendigits", "mnist_vae", "fashion_pca"]
-N_DRAWS = 5
+N_DRAWS = 3
 
 
 def calibration_error(probs: np.ndarray, truth: np.ndarray) -> float:
@@ -32,10 +32,10 @@ def calibration_error(probs: np.ndarray, truth: np.ndarray) -> float:
 
 
 def on_features(data: Data) -> dict[str, str]:
-    cover, truth = knn_cover(data["X"]), data["y"].astype(int)
+    truth = data["y"].astype(int)
 
     def fitted(y: np.ndarray) -> InfoRegClassifier:
-        return InfoRegClassifier().fit(None, y, cover)
+        return InfoRegClassifier().fit(data["X"], y)
 
     def accuracy(rows: np.ndarray, y: np.ndarray | None = None) -> float:
         y = only_labelled(truth, rows) if y is None else y
@@ -79,7 +79,12 @@ def on_graph(data: Data) -> dict[str, str]:
     ends = tuple(edges if len(edges) == 2 else edges.T)
     adjacency = scipy.sparse.csr_matrix((np.ones(len(ends[0])), ends), (len(truth),) * 2)
     adjacency, y = adjacency.maximum(adjacency.T), only_labelled(truth, data["train"])
-    found = {"default": InfoRegClassifier().fit_predict(None, y, graph_cover(adjacency))}
+    found = {"edges": InfoRegClassifier().fit_predict(None, y, graph_cover(adjacency))}
+    if "X" in data:
+        found["edges and words"] = InfoRegClassifier().fit_predict(
+            data["X"], y, graph_cover(adjacency)
+        )
+        found["logistic, words"] = peers.supervised("logistic")(data["X"], y)
     # Poisson learning's default solver fails on a graph in several parts.
     found["poisson"] = peers.on_graph("poisson", adjacency, solver="gradient_descent")(y)
     found["laplace"] = peers.on_graph("laplace", adjacency)(y)
@@ -87,10 +92,13 @@ def on_graph(data: Data) -> dict[str, str]:
 
 
 def main() -> None:
-    arguments = folder_parser(__doc__, [*SETS, "cora", "pubmed"]).parse_args()
+    arguments = folder_parser(__doc__, [*SETS, "cora", "citeseer", "pubmed"]).parse_args()
     warnings.simplefilter("ignore")
     sets = dict(load_sets(arguments.folder, arguments.sets))
-    for title, measure, key in (("set", on_features, "X"), ("test accuracy, %", on_graph, "edges")):
+    for title, measure, key in (
+        ("set", on_features, "train_50"),
+        ("test accuracy, %", on_graph, "edges"),
+    ):
         if rows := {name: measure(data) for name, data in sets.items() if key in data}:
             print_rows(title, rows)
 

@@ -1,7 +1,7 @@
 """From features to labels in a new process: imports, neighbours, compilation and the solve.
 
 python -m experiments.benchmarks.end_to_end FOLDER [--sets fashion_pca]
-python -m experiments.benchmarks.end_to_end FOLDER --scaling
+python -m experiments.benchmarks.end_to_end FOLDER --scaling | --wide
 """
 
 import importlib
@@ -47,10 +47,10 @@ METHODS = {
 }
 
 
-def measure(method: str, folder: Path, name: str | int) -> dict[str, str]:
+def measure(method: str, folder: Path, name: str | tuple[int, ...]) -> dict[str, str]:
     warnings.simplefilter("ignore")
-    if isinstance(name, int):
-        X, truth = clusters(name)
+    if isinstance(name, tuple):
+        X, truth = clusters(*name)
     else:
         data = next(load_sets(folder, [name]))[1]
         X, truth = data["X"], data["y"].astype(int)
@@ -72,11 +72,19 @@ def measure(method: str, folder: Path, name: str | int) -> dict[str, str]:
 def main() -> None:
     parser = folder_parser(__doc__, ["fashion_pca"])
     parser.add_argument("--scaling", action="store_true", help="10^5 and 10^6 generated rows")
+    parser.add_argument("--wide", action="store_true", help="60,000 generated rows of 768 features")
     arguments = parser.parse_args()
     folder = arguments.folder
     if arguments.scaling:
-        sizes = {f"{n:,}": in_new_process(measure, "jinforeg", folder, n) for n in (10**5, 10**6)}
+        sizes = {
+            f"{n:,}": in_new_process(measure, "jinforeg", folder, (n,)) for n in (10**5, 10**6)
+        }
         return print_rows("rows", sizes)
+    if arguments.wide:
+        methods = list(METHODS)[:2]
+        return print_rows(
+            "60,000 x 768", {m: in_new_process(measure, m, folder, (60_000, 768)) for m in methods}
+        )
     for name in arguments.sets:
         print_rows(
             name, {method: in_new_process(measure, method, folder, name) for method in METHODS}

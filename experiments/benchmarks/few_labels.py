@@ -3,12 +3,13 @@
 python -m experiments.benchmarks.few_labels FOLDER [--sets NAME ...] [--labels 1 5 50] [--draws 10]
 
 A file needs features `X` and true classes `y`. Labelled rows come from its `train_1`, `train_5`
-and so on, or are drawn here. Times are medians of a fit on a built cover or graph, except that
-LabelSpreading cannot be given its graph.
+and so on, or are drawn here. Times are medians. "cover alone" and graphlearning's methods start
+from a built cover or graph, and the others from the features.
 """
 
 import warnings
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,20 +26,30 @@ from experiments.common import (
     timed,
 )
 from jinforeg import InfoRegClassifier, knn_cover
-from jinforeg.features.scaling import feature_scales, rescaled
 
-METHODS = ["default", "poisson", "laplace", "spreading", "given prior", "poisson_mbo"]
+METHODS = [
+    "default",
+    "cover alone",
+    "logistic",
+    "poisson",
+    "laplace",
+    "spreading",
+    "given prior",
+    "poisson_mbo",
+]
 
 
 def classifier(method: str, X: np.ndarray, prior: np.ndarray, built: dict) -> peers.Classifier:
-    """The named method. `built` keeps the cover and the graph for the next."""
+    """The named method. `built` keeps the graph for the next."""
     if method == "spreading":
         return lambda y: peers.label_spreading().fit(X, y).transduction_
+    if method == "logistic":
+        return partial(peers.supervised(method), X)
     if method in ("default", "given prior"):
-        if "cover" not in built:
-            built["cover"] = knn_cover(rescaled(X, feature_scales(X.astype(float))))
-        model = InfoRegClassifier(None if method == "default" else prior)
-        return lambda y: model.fit_predict(None, y, built["cover"])
+        return partial(InfoRegClassifier(None if method == "default" else prior).fit_predict, X)
+    if method == "cover alone":
+        cover = knn_cover(X)
+        return lambda y: InfoRegClassifier().fit_predict(None, y, cover)
     if "graph" not in built:
         built["graph"] = peers.exact_weights(X)
     options = {"class_priors": prior} if method == "poisson_mbo" else {}

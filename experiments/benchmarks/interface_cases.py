@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import scipy.sparse
 from scipy.special import logsumexp, rel_entr, softmax
 from sklearn.datasets import make_moons
@@ -52,6 +53,15 @@ def fit_text() -> Case:
     return Case(ours, "LabelSpreading", lambda: peers.label_spreading().fit(X, y))
 
 
+def fit_frame() -> Case:
+    X, truth = clusters(20_000, 12, 4)
+    frame, y = pd.DataFrame(np.exp(3 * X)), few(truth)
+    frame[[0, 1, 2]] = np.array(list("abcde"))[np.digitize(X[:, :3], [-0.6, -0.2, 0.2, 0.6])]
+    frame = frame.rename(columns=str)
+    ours, theirs = jr.InfoRegClassifier().fit_predict, peers.supervised("forest")
+    return Case(partial(ours, frame, y), "a forest on the labelled rows", partial(theirs, frame, y))
+
+
 def fit_graph() -> Case:
     rng, n_nodes = np.random.default_rng(0), 100_000
     source = np.repeat(np.arange(n_nodes), 5)
@@ -79,10 +89,10 @@ def predict(n_queries: int) -> Case:
     )
 
 
-def diagnose(method: str) -> Case:
+def diagnose(method: Callable) -> Case:
     X, truth = clusters(20_000)
-    cover, y = jr.knn_cover(X), few(truth)
-    return Case(lambda: getattr(jr.InfoRegClassifier().fit(None, y, cover), method)())
+    y = few(truth)
+    return Case(lambda: method(jr.InfoRegClassifier().fit(X, y)))
 
 
 def neighbours() -> Case:
@@ -186,11 +196,16 @@ CASES: dict[str, Callable[[], Case]] = {
     "InfoRegClassifier, 100,000 x 2, 3 classes": partial(fit, 100_000, 2, 3),
     "InfoRegClassifier, sparse text, 10,000 x 50,000": fit_text,
     "InfoRegClassifier, graph_cover, 100,000 nodes with hubs": fit_graph,
+    "InfoRegClassifier, a frame of 20,000 x 12": fit_frame,
     "predict_proba, 1 query on 20,000 rows": partial(predict, 1),
     "predict_proba, 100,000 queries": partial(predict, 100_000),
-    "fit and estimate_accuracy, 20,000 rows": partial(diagnose, "estimate_accuracy"),
-    "fit and suspect_labels": partial(diagnose, "suspect_labels"),
-    "fit and rows_to_label": partial(diagnose, "rows_to_label"),
+    "fit and estimate_accuracy, 20,000 rows": partial(
+        diagnose, lambda fit: fit.estimate_accuracy()
+    ),
+    "fit and suspect_labels": partial(diagnose, lambda fit: fit.suspect_labels()),
+    "fit and rows_to_label": partial(diagnose, lambda fit: fit.rows_to_label()),
+    "fit and novelty_": partial(diagnose, lambda fit: fit.novelty_),
+    "fit and with_labels": partial(diagnose, lambda fit: fit.with_labels([7], [0])),
     "knn_cover, 30,000 x 100": neighbours,
     "radius_cover, 50,000 x 2": balls,
     "connecting_radius, 20,000 moons": partial(on_moons, lambda X, c, y: jr.connecting_radius(X)),

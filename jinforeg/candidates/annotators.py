@@ -23,7 +23,7 @@ from jinforeg.settings import TUNED
 from jinforeg.types import Array, pytree
 
 # EM stops once the posteriors move less than this per row with votes.
-LEAST_SHIFT = 1e-4
+LEAST_SHIFT = 3e-4
 MAX_STEPS = 500
 
 

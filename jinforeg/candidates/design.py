@@ -99,9 +99,9 @@ class Rotation(NamedTuple):
 
     def model(self, coefficients: Any) -> LinearModel:
         """The model of the original features that has these coefficients on the design."""
-        slopes = coefficients.T[slice(-1) if self.column is None else self.column]
-        slopes = slopes if self.basis is None else matmul(self.basis, slopes)
-        return LinearModel(slopes, coefficients[:, -1] - matmul(self.centre, slopes))
+        slopes = coefficients[:, slice(-1) if self.column is None else self.column]
+        slopes = slopes if self.basis is None else matmul(slopes, self.basis.T)
+        return LinearModel(slopes.T, coefficients[:, -1] - matmul(slopes, self.centre))
 
 
 class Targets(NamedTuple):

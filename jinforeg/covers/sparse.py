@@ -21,6 +21,8 @@ WIDTH_OVER_MEAN = 1.35
 CHEAP_SPARE_LINES = 2048
 # Lines that hold whole rows are widened to a multiple of this, for the same reason.
 WIDTH_STEP = 8
+# A point and its ten neighbours, as most covers have them.
+DEFAULT_WIDTH = 11
 # With fewer columns a CPU gains nothing from unrolling, which doubles the compilation time.
 UNROLLED_COLUMNS = 4
 
@@ -221,8 +223,9 @@ def _layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
 def _roomy_layout(lengths: np.ndarray, n_rows: int) -> tuple[int, int]:
     longest, mean = max(int(lengths.max()), 1), lengths.sum() / max(np.count_nonzero(lengths), 1)
     if longest <= min(mean + 1, MAX_WIDTH):
-        return longest, 0
-    width, step = min(WIDTH_STEP * (int(mean) // WIDTH_STEP + 1), MAX_WIDTH), n_rows // 2
+        return max(longest, DEFAULT_WIDTH), 0
+    width = int(np.clip(WIDTH_STEP * (mean // WIDTH_STEP + 1), 2 * WIDTH_STEP, MAX_WIDTH))
+    step = n_rows // 2
     return width, int(_extra_lines(lengths, width).sum() // step + 1) * step
 
 

@@ -81,7 +81,9 @@ class EvidenceClassifier(ClassifierMixin, BaseEstimator):
 
     def _encoded(self, X: Any) -> Any:
         check_is_fitted(self)
-        if np.ndim(X) == 2:  # Other shapes get the encoder's error.
+        if (
+            len((X if hasattr(X, "shape") else np.asarray(X)).shape) == 2
+        ):  # Other shapes get the encoder's error.
             validate_data(self, X, reset=False, skip_check_array=True)
         return self._encoder(X)
 

@@ -12,13 +12,13 @@ from jinforeg.covers.knn import knn_cover
 from jinforeg.features.encoding import canonical_sample
 from jinforeg.features.rows import Features, middle, unit_rows
 from jinforeg.features.scaling import Scores, fit_scaling
-from jinforeg.loops import where_needed
 from jinforeg.mixture.scene import Scene, make_scene
-from jinforeg.numerics import float_type, namespace
+from jinforeg.numerics import float_type
 from jinforeg.programs import on_default_device
 from jinforeg.types import Metric
 
-REGIONS_ACROSS = 4
+# A region holds at most this part of the distinct rows, so that it stays local.
+MAX_REGION_SHARE = 0.25
 
 
 class Space(NamedTuple):
@@ -54,13 +54,8 @@ def make_space(
 ) -> Space:
     """The space of the rows, on `cover` if there is one. Without `n_numeric` nothing is scaled."""
     if encoded is None:
-        return Space(
-            on_default_device(make_scene, cover, None, None, n_classes=n_classes),
-            None,
-            metric,
-            k,
-            False,
-        )
+        scene = on_default_device(make_scene, cover, None, None, n_classes=n_classes)
+        return Space(scene, None, None, metric, k, False)
     scaling, mixed, origin = None, False, None
     if (
         not devices.on_cpu()
@@ -74,10 +69,9 @@ def make_space(
         scaling = fit_scaling(canonical_sample(encoded), n_numeric)
         mixed = isinstance(scaling, Scores) or n_numeric < encoded.shape[1]
     scaled, raw = _placed(encoded, scaling, metric)
-    options = {"n_classes": n_classes, "local": cover is None}
     cover = _local_cover(scaled, metric, k) if cover is None else cover
     check_length("X", encoded.shape[:1], cover.n_rows)
-    scene = on_default_device(_local_scene, cover, scaled, raw, **options)
+    scene = on_default_device(make_scene, cover, scaled, raw, n_classes=n_classes)
     return Space(scene, origin, scaling, metric, k, not mixed and cover.geometry is not None)
 
 
@@ -93,25 +87,16 @@ def _located(encoded: Features, scaling: Any, metric: Metric) -> tuple[Features,
 
 
 def _local_cover(scaled: Features, metric: Metric, k: int) -> Cover:
+    def local(n_points: int) -> int:
+        return min(k, max(int(MAX_REGION_SHARE * n_points), 1))
+
     # A row of zeros has no direction, so it takes no part.
     mass = on_default_device(_has_direction, scaled) if metric == "cosine" else None
-    return knn_cover(scaled, int(local_k(k, scaled.shape[0])), mass=mass)
+    cover = knn_cover(scaled, first := local(scaled.shape[0]), mass=mass)
+    # Duplicates count once. A device is not asked how many there were.
+    fewer = local(int(np.count_nonzero(np.asarray(cover.mass)))) if devices.on_cpu() else first
+    return cover if fewer == first else knn_cover(scaled, fewer, mass=mass)
 
 
 def _has_direction(X: Features) -> Any:
     return (abs(X).sum(axis=1) > 0).astype(float_type())
-
-
-def local_k(k: Any, n_points: Any) -> Any:
-    """`k`, lowered so that a region holds at most a part of the points, and so stays local."""
-    xp = namespace(n_points)
-    return xp.minimum(k, xp.maximum(n_points // REGIONS_ACROSS, 1))
-
-
-def _local_scene(cover: Cover, scaled: Features, raw: Any, n_classes: int, local: bool) -> Scene:
-    """The scene, with smaller regions if merging duplicates has left few points."""
-    if local and cover.geometry is not None:
-        k = local_k(cover.geometry.k, (cover.mass > 0).sum())
-        cover = where_needed(k < cover.geometry.k, lambda: cover.with_k(k), cover)
-        cover = jax.device_get(cover) if namespace(k) is np else cover
-    return make_scene(cover, scaled, raw, n_classes)

@@ -1,7 +1,6 @@
 """Fit a member to labelled rows: once for each fold of hidden labels, and once to them all."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 from jinforeg.candidates.design import Design, Rotation, make_targets
@@ -50,7 +49,7 @@ class Trainer:
     tol: float = 1e-6
     _designs: dict = dataclasses.field(default_factory=dict, init=False)
 
-    @functools.cached_property
+    @property
     def evidence(self) -> Any:
         """The labels' evidence, with the tilt."""
         return tilted(self.labels.evidence, self.tilt)

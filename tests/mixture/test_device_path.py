@@ -77,7 +77,10 @@ def test_only_the_last_programs_are_kept(monkeypatch):
     assert first() is None
 
 
-def test_an_interrupt_ends_the_compiled_loops(monkeypatch):
+def test_an_interrupt_ends_the_compiled_loops(monkeypatch, request):
+    # A shell ignores the signal in its background jobs.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     asked, interrupted = [], threading.Event()
 
     class Cancelled(set):
