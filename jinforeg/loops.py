@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
+from jinforeg.threads import in_threads
 from jinforeg.types import T
 
 # Rows in a block: enough for fast matrix products, and on a device to fill it.
@@ -78,7 +79,7 @@ def over_blocks(function: Callable[[Any], Any], rows: Any) -> Any:
             return function(rows)
         blocks = jnp.pad(rows, (0, -len(rows) % DEVICE_BLOCK)).reshape(-1, DEVICE_BLOCK)
         return lax.collapse(lax.map(function, blocks), 0, 2)[: len(rows)]
-    parts = [
-        function(rows[start : start + HOST_BLOCK]) for start in range(0, len(rows), HOST_BLOCK)
-    ]
+    if len(rows) <= HOST_BLOCK:
+        return function(rows)
+    parts = in_threads(function, np.array_split(rows, -(-len(rows) // HOST_BLOCK)))
     return scipy.sparse.vstack(parts) if scipy.sparse.issparse(parts[0]) else np.concatenate(parts)

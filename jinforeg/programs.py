@@ -1,9 +1,10 @@
 """Compiled programs of the estimators: a bounded number are kept, and long ones can be stopped."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -51,18 +52,27 @@ def on_default_device(function: Callable, *arguments: Any, **static: Any) -> Any
     return compiled(function, *arguments, **static)(*arguments)
 
 
-def stoppable(call: Callable[[Any], Any]) -> Any:
-    """`call(ticket)`, whose compiled loops ask `still_wanted(ticket)`, so that Ctrl-C ends them."""
-    ticket, x64 = next(_tickets), float_type() == np.float64
+@contextlib.contextmanager
+def in_background(call: Callable[[], Any]) -> Iterator[Future]:
+    """Run `call` in a thread at the caller's precision, and wait for it at the end of the block."""
+    x64 = float_type() == np.float64
 
     def run() -> Any:
         with jax.enable_x64(x64):
-            return call(np.int32(ticket))
+            return call()
 
-    # Python handles signals only in the main thread, and not while it is inside a program.
     with ThreadPoolExecutor(1) as pool:
+        yield (future := pool.submit(run))
+        result_of(future)
+
+
+def stoppable(call: Callable[[Any], Any]) -> Any:
+    """`call(ticket)`, whose compiled loops ask `still_wanted(ticket)`, so that Ctrl-C ends them."""
+    ticket = next(_tickets)
+    # Python handles signals only in the main thread, and not while it is inside a program.
+    with in_background(lambda: call(np.int32(ticket))) as future:
         try:
-            return result_of(pool.submit(run))
+            return result_of(future)
         except KeyboardInterrupt:
             _cancelled.add(ticket)
             raise

@@ -10,7 +10,6 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
-from jinforeg.covers.threads import one_blas_thread
 from jinforeg.features.rows import (
     Features,
     blocks,
@@ -21,6 +20,7 @@ from jinforeg.features.rows import (
     squared_norms,
 )
 from jinforeg.numerics import dense, namespace
+from jinforeg.threads import one_blas_thread
 
 # Enough probes to see clumps that hold a twentieth of the rows.
 N_PROBES = 64

@@ -8,7 +8,6 @@ import numpy as np
 import scipy.sparse
 
 from jinforeg.covers.scanning import KEY_ROUNDING, MAX_QUERIES, scan, with_norms
-from jinforeg.covers.threads import in_threads, one_blas_thread, stop_if_interrupted
 from jinforeg.covers.tuning import Plan, tuned_plan
 from jinforeg.features.rows import (
     Features,
@@ -20,6 +19,7 @@ from jinforeg.features.rows import (
 )
 from jinforeg.numerics import dense
 from jinforeg.progress import progress_bar
+from jinforeg.threads import in_threads, one_blas_thread, stop_if_interrupted
 
 # Up to this many features a k-d tree is exact and faster than any approximation.
 TREE_MAX_FEATURES = 6

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 import scipy.sparse
 
-from jinforeg.covers.threads import stop_if_interrupted
 from jinforeg.features.rows import Features, sample_rows, squared_norms
+from jinforeg.threads import stop_if_interrupted
 
 # A pair is one integer: its query, the leading bits of its distance, and its point.
 QUERY_BITS, DISTANCE_BITS, POINT_BITS = 14, 24, 26

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jinforeg.covers.scanning import Cells, scan, with_norms
-from jinforeg.covers.threads import in_threads, one_blas_thread
 from jinforeg.features.rows import sample_rows
+from jinforeg.threads import in_threads, one_blas_thread
 
 # Each of the two approximations keeps this recall on a sample, so that both stay above 99%.
 TARGET_RECALL, TUNING_POINTS, TUNING_PARTS = 0.997, 512, 4

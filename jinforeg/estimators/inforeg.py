@@ -267,7 +267,15 @@ class InfoRegClassifier(EvidenceClassifier):
 
     def _make_space(self, encoder: Any, encoded: Any, cover: Cover | None, n_classes: int) -> Space:
         n_numeric = None if encoder is None or self.scale is None else len(encoder.medians)
-        return make_space(encoded, cover, n_numeric, self.metric, self.k, n_classes)
+        return make_space(
+            encoded,
+            cover,
+            n_numeric,
+            self.metric,
+            self.k,
+            n_classes=n_classes,
+            has_prior=self.class_prior is not None,
+        )
 
     def _given_prior(self, classes: np.ndarray, given: Given) -> np.ndarray | None:
         prior, names = self.class_prior, classes.tolist()

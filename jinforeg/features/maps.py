@@ -16,8 +16,6 @@ from jinforeg.types import pytree
 # Above this many columns a covariance matrix costs more than the fit that it would speed up.
 WIDE_COLUMNS = 1024
 RANK_KNOTS = 256
-# Twice as many landmarks gained nothing on the design sets.
-LANDMARKS = 512
 # A column that varies less than this, relative to its size, differs only by rounding.
 ROUNDING = 1e-13
 
@@ -173,14 +171,16 @@ class Directions:
         return ratio(X, namespace(X).sqrt((X * X).sum(axis=1, keepdims=True)))
 
 
-def nystrom(sample: Any, metric: Literal["sqeuclidean", "cityblock"]) -> tuple[Kernel, Projection]:
+def nystrom(
+    sample: Any, count: int, metric: Literal["sqeuclidean", "cityblock"]
+) -> tuple[Kernel, Projection]:
     """Features with a total variance of one, whose inner products are those of a kernel.
 
-    The landmarks are evenly spaced rows of `sample`. The kernel falls to `1 / e` at their mean
-    distance.
+    The landmarks are `count` evenly spaced rows of `sample`. The kernel falls to `1 / e` at their
+    mean distance.
     """
     xp = namespace(sample)
-    landmarks = sample[np.linspace(0, len(sample) - 1, min(len(sample), LANDMARKS)).astype(int)]
+    landmarks = sample[np.linspace(0, len(sample) - 1, min(len(sample), count)).astype(int)]
     distances = Kernel(landmarks, 1.0, metric).distances(landmarks)
     bandwidth = distances.mean() + (distances.mean() == 0)
     gram = xp.exp(-distances / bandwidth)

@@ -32,10 +32,11 @@ def estimate_shares(
     per_class = counts.sum() / (counts > 0).sum()
     # A walk that forgets its class on the way ends at the hubs, wherever it began.
     trust = (1 - leak) ** (TUNED.walk_steps // 2) / (1 + per_class / TUNED.equal_trust_labels)
+    trust *= trust > TUNED.negligible
     mass = normalised(links.mass * possible.any(axis=1))
     # Claims are counts of points, so they have no gradient.
-    links, scores, fixed, steps = lax.stop_gradient((links, scores, votes, per_class))
-    claims = _log_claims(_readings(links, scores, possible, fixed, steps), mass)
+    links, scores, fixed = lax.stop_gradient((links, scores, votes))
+    claims = _log_claims(_readings(links, scores, possible, fixed, trust > 0), mass)
     reading = trust * claims[0] + (1 - trust) * claims[1]
     shares = _shrunk(reading, counts, TUNED.log_share_noise**2 / per_class)
     shares = _at_gaps(links, jnp.where(possible, scores, -jnp.inf), mass, fixed, shares)
@@ -45,10 +46,11 @@ def estimate_shares(
 
 
 def _readings(
-    links: Links, scores: jax.Array, possible: jax.Array, votes: jax.Array, per_class: jax.Array
+    links: Links, scores: jax.Array, possible: jax.Array, votes: jax.Array, with_walk: jax.Array
 ) -> jax.Array:
     """Class scores by the walk, and by the split."""
     counts = votes.sum(axis=0)
+    per_class = counts.sum() / (counts > 0).sum()
     steps = jnp.ceil(TUNED.walk_steps / jnp.maximum(per_class, 1)).astype(jnp.int32)
     # The first step goes both ways, so that a label which nobody lists still leaves its point.
     degree = links.degree[:, None]
@@ -60,7 +62,10 @@ def _readings(
     split = jnp.where(possible, scores - at_labels[None, :] / (counts > 0).sum(), -jnp.inf)
     goals, persistence = patches * jnp.sqrt(counts)[None, :], 1 - 1 / TUNED.walk_steps
     walk = links.loop(
-        0, TUNED.walk_steps, lambda _, u: persistence * links.region_means(u) + goals, goals
+        0,
+        with_walk * TUNED.walk_steps,
+        lambda _, u: persistence * links.region_means(u) + goals,
+        goals,
     )
     return jnp.stack([jnp.where(walk.sum(axis=1, keepdims=True) > 0, walk, split), split])
 

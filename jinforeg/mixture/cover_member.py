@@ -1,6 +1,8 @@
 """The cover as a member of the mixture: `classify` on points, in few and stoppable programs."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,7 +15,8 @@ from jinforeg.few_labels.links import Links
 from jinforeg.loops import in_jax, stacked
 from jinforeg.mixture.folds import Labels
 from jinforeg.numerics import namespace, segment_sums
-from jinforeg.programs import compiled, stoppable
+from jinforeg.programs import compiled, in_background, stoppable
+from jinforeg.threads import one_blas_thread
 
 # On a CPU a small fit takes far less time than its compilation, so small ones share these sizes.
 POINT_SIZES, CLASS_SIZES = (256, 1024, 2048, 4096, 8192), (2, 4, 10, 20)
@@ -82,18 +85,33 @@ def _classified(links: Links, votes: jax.Array, prior: Any) -> tuple[Classificat
 
 
 def _from_host(links: Links, votes: np.ndarray, prior: Any) -> Any:
+    def run(ticket: Any) -> Any:
+        arguments = _arguments(links, ticket, votes, prior)
+        return jax.device_get(compiled(_classified, *arguments)(*arguments))
+
+    return stoppable(run) if votes.size > LONG_RUN else run(None)
+
+
+def _arguments(links: Links, ticket: Any, votes: np.ndarray, prior: Any) -> tuple:
     if len(links.mass) <= POINT_SIZES[-1]:
-        spare = (
-            next((size for size in CLASS_SIZES if size >= votes.shape[1]), votes.shape[1])
-            - votes.shape[1]
-        )
+        n_classes = votes.shape[1]
+        spare = next((size for size in CLASS_SIZES if size >= n_classes), n_classes) - n_classes
         votes, prior = (
             np.pad(votes, ((0, 0), (0, spare))),
             prior if prior is None else np.pad(prior, (0, spare)),
         )
+    return dataclasses.replace(links, ticket=ticket), votes, prior
 
-    def run(ticket: Any) -> Any:
-        arguments = dataclasses.replace(links, ticket=ticket), votes, prior
-        return jax.device_get(compiled(_classified, *arguments)(*arguments))
 
-    return stoppable(run) if votes.size > LONG_RUN else run(None)
+@contextlib.contextmanager
+def compiling_meanwhile(links: Links, n_classes: int, has_prior: bool) -> Iterator[None]:
+    """Compile the host's run of the cover in a thread, beside the work in the block."""
+    if in_jax(links):
+        yield
+        return
+    votes = np.zeros((len(links.mass), n_classes), links.mass.dtype)
+    ticket = np.int32(0) if votes.size > LONG_RUN else None
+    arguments = _arguments(links, ticket, votes, votes[0] if has_prior else None)
+    program = compiled(_classified, *arguments)
+    with in_background(lambda: program.lower(*arguments).compile()), one_blas_thread():  # type: ignore[attr-defined]
+        yield

@@ -1,6 +1,6 @@
 """What `InfoRegClassifier` knows of the rows before it sees a label: links, and models' views."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +20,18 @@ from jinforeg.features.maps import (
 )
 from jinforeg.few_labels.links import Links, link_points
 from jinforeg.loops import over_blocks, repeat, updated
-from jinforeg.mixture.cover_member import shared_size
+from jinforeg.mixture.cover_member import compiling_meanwhile, shared_size
 from jinforeg.mixture.members import Member, Sources, View
 from jinforeg.numerics import namespace, ratio
 from jinforeg.settings import TUNED
+from jinforeg.threads import in_threads
 
 # Points that stand for all, in fitting views and as the Gaussians' unlabelled rows.
 SAMPLE_POINTS, SAMPLE_PER_CLASS = 2048, 20
 # Later steps move the smoothed features too little to matter.
 SMOOTHING_STEPS = 6
+# Few labels cannot use more.
+LANDMARKS = 256
 
 # The cover is one more member, with a prior of 1. Views of unit variance make one L2 weight do.
 MEMBERS = (
@@ -62,7 +65,7 @@ class Scene(NamedTuple):
         return [member for member in MEMBERS if member.view in self.views]
 
 
-def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
+def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int, has_prior: bool) -> Scene:
     """The scene of a cover, and of its rows' `scaled` features, if there are any.
 
     `raw` holds the features before scaling, or is `None` if they were not scaled.
@@ -76,11 +79,20 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
     links = shared_size(link_points(cover)) if xp is np else link_points(cover)
     if scaled is None:
         return Scene(links, point, row, sample, {}, {})
-
-    sources, rank = {"scaled": scaled[row]}, max(TUNED.components, 2 * n_classes)
+    sources = {"scaled": scaled[row]}
     sources["raw"] = sources["scaled"] if raw is None else raw[row]
+    with compiling_meanwhile(links, n_classes, has_prior):
+        views = _views(cover, sources, sample, n_classes)
+    return Scene(links, point, row, sample, sources, views)
+
+
+def _views(cover: Cover, sources: Sources, sample: Any, n_classes: int) -> dict[str, View]:
+    """The members' views. The tables that they share are added to `sources`."""
+    xp, scaled, rank = namespace(sample), sources["scaled"], max(TUNED.components, 2 * n_classes)
     views = _plain_views(sources, sample, rank)
-    sources["base"] = over_blocks(lambda rows: views["base"](sources, rows), xp.arange(len(row)))
+    sources["base"] = over_blocks(
+        lambda rows: views["base"](sources, rows), xp.arange(scaled.shape[0])
+    )
     sources["smoothed"] = _smoothed(cover, sources["base"])
     base, smoothed = View("base"), View("smoothed", (Directions(),))
     smoothed = smoothed.then(Standardised.fit(smoothed(sources, sample), each=False))
@@ -95,13 +107,15 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int) -> Scene:
 
     views |= {"smoothed": smoothed, "smoothed_leading": leading(smoothed), "leading": leading(base)}
     views["squares"] = views["leading"].then(Squares())
-    views["rbf"] = base.then(*nystrom(base(sources, sample), "sqeuclidean"))
+    views["rbf"] = base.then(*nystrom(base(sources, sample), LANDMARKS, "sqeuclidean"))
     if scaled.shape[1] <= TUNED.components and not scipy.sparse.issparse(scaled):
         ranks = base.then(Ranks.fit(base(sources, sample)))
-        views["laplace"] = ranks.then(*nystrom(ranks(sources, sample), "cityblock"))
+        views["laplace"] = ranks.then(*nystrom(ranks(sources, sample), LANDMARKS, "cityblock"))
         # Whether the columns share a unit was a guess, so one member takes the other side.
-        views["other_scale"] = View("raw", (Standardised.fit(sources["raw"][sample], raw is None),))
-    return Scene(links, point, row, sample, sources, views)
+        views["other_scale"] = View(
+            "raw", (Standardised.fit(sources["raw"][sample], sources["raw"] is scaled),)
+        )
+    return views
 
 
 def _plain_views(sources: Sources, sample: Any, rank: int) -> dict[str, View]:
@@ -123,15 +137,23 @@ def _plain_views(sources: Sources, sample: Any, rank: int) -> dict[str, View]:
 def _smoothed(cover: Cover, features: Any) -> Any:
     """Personalised PageRank of the features: each point is drawn to the mean of its regions."""
     xp = namespace(features)
-    means: Callable = cover.region_means
-    sums: Callable = cover.point_sums
     if xp is np:
-        matrix = membership_matrix(cover, weighted=True).astype(features.dtype)
-        means, sums = matrix.dot, matrix.T.dot
+        means = membership_matrix(cover, weighted=True).astype(features.dtype)
+        factors = [means + means.T] if cover.centred else [means, means.T]
 
     def spread(u: Any) -> Any:
-        return means(u) + sums(u) if cover.centred else sums(means(u))
+        if xp is np:
+            return functools.reduce(lambda u, matrix: matrix @ u, factors, u)
+        means = cover.region_means(u)
+        return means + cover.point_sums(u) if cover.centred else cover.point_sums(means)
 
-    factor = ratio(TUNED.smoothing, spread(xp.ones_like(features[:, :1])))
-    own = (1 - TUNED.smoothing) * features
-    return repeat(SMOOTHING_STEPS, lambda _, u: factor * spread(u) + own, features)
+    def walk(columns: Any) -> Any:
+        own = (1 - TUNED.smoothing) * columns
+        return repeat(SMOOTHING_STEPS, lambda _, u: scale * spread(u) + own, columns)
+
+    scale = ratio(TUNED.smoothing, spread(xp.ones_like(features[:, :1])))
+    if xp is not np:
+        return walk(features)
+    return np.hstack(
+        in_threads(walk, np.array_split(features, -(-features.shape[1] // 32), axis=1))
+    )

@@ -50,11 +50,14 @@ def make_space(
     n_numeric: int | None,
     metric: Metric,
     k: int,
-    n_classes: int,
+    **plan: Any,
 ) -> Space:
-    """The space of the rows, on `cover` if there is one. Without `n_numeric` nothing is scaled."""
+    """The space of the rows, on `cover` if there is one.
+
+    Without `n_numeric` nothing is scaled. `plan` goes to `make_scene`.
+    """
     if encoded is None:
-        scene = on_default_device(make_scene, cover, None, None, n_classes=n_classes)
+        scene = on_default_device(make_scene, cover, None, None, **plan)
         return Space(scene, None, None, metric, k, False)
     scaling, mixed, origin = None, False, None
     if (
@@ -71,7 +74,7 @@ def make_space(
     scaled, raw = _placed(encoded, scaling, metric)
     cover = _local_cover(scaled, metric, k) if cover is None else cover
     check_length("X", encoded.shape[:1], cover.n_rows)
-    scene = on_default_device(make_scene, cover, scaled, raw, n_classes=n_classes)
+    scene = on_default_device(make_scene, cover, scaled, raw, **plan)
     return Space(scene, origin, scaling, metric, k, not mixed and cover.geometry is not None)
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jinforeg.features.maps import LANDMARKS, Kernel
+from jinforeg.features.maps import Kernel
 from jinforeg.loops import in_jax, repeat
 from jinforeg.mixture.members import Fitted, Member
 from jinforeg.mixture.training import Trainer, likelihoods
@@ -18,7 +18,7 @@ from jinforeg.settings import TUNED
 # Choices are made on at most this many rows. The L2 weight is a prior, so it carries over to more.
 SELECTION_ROWS = 5000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
-KERNEL_ROWS = 100 * LANDMARKS
+KERNEL_ROWS = 50_000
 MIXING_STEPS = 100
 
 

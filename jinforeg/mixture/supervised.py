@@ -21,6 +21,9 @@ from jinforeg.settings import TUNED
 FIRST_L2, DEVIATION = 3.0, 10.0
 # The shrinkage of the Gaussians on each view. Three times more or less did as well.
 SHRINKAGE = {"linear": 0.1, "ranks": 0.1, "rbf": 0.5, "laplace": 0.5}
+# Twice as many gained nothing on the design sets.
+LANDMARKS = 512
+# The powers of a class's count of sets that may divide its prior within a set.
 RARITY_POWERS = (0.0, 0.35, 0.7)
 
 
@@ -93,7 +96,7 @@ def _squared_norms(X: Features) -> Any:
 
 def _nonlinear(linear: View, sample: Any) -> dict[str, View]:
     def with_kernel(view: View, metric: Any) -> View:
-        kernel, projection = nystrom(view({"X": sample}), metric)
+        kernel, projection = nystrom(view({"X": sample}), LANDMARKS, metric)
         return view.then(kernel, Projection(DEVIATION * projection.basis))
 
     ranks = linear.then(Ranks.fit(linear({"X": sample})))

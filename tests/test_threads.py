@@ -5,7 +5,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jinforeg.covers.neighbours import NeighbourSearch
-from jinforeg.covers.threads import in_threads, one_blas_thread, stop_if_interrupted
+from jinforeg.threads import in_threads, one_blas_thread, stop_if_interrupted
 
 
 def blas_threads():

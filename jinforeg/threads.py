@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -50,7 +51,9 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
         remember = functools.partial(setattr, _worker, "stop", stop)
         pool = ThreadPoolExecutor(min(n_threads, MAX_THREADS), initializer=remember)
         try:
-            return [result_of(future) for future in [pool.submit(function, item) for item in items]]
+            # Each gets the caller's context, which holds NumPy's handling of overflow.
+            futures = [pool.submit(copy_context().run, function, item) for item in items]
+            return [result_of(future) for future in futures]
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
