@@ -85,7 +85,7 @@ def classify_points(links: Links, votes: jax.Array, prior: jax.Array | None) -> 
     (scores, converged, n_iter), possible = potentials(links, votes)
     leak, n_sweeps, n_held = links.leak(scores), TUNED.sweeps_at_prior, TUNED.sweeps_at_prior
     if prior is None:
-        prior = estimate_shares(links, scores, leak, possible, votes)
+        prior = estimate_shares(links, scores, leak, possible, votes, n_iter)
         n_sweeps, n_held = TUNED.sweeps_at_estimate, TUNED.sweeps_at_estimate // 2
     beliefs = neighbour_beliefs(links, scores, leak, possible, votes, prior, n_sweeps, n_held)
     return Classification(beliefs, prior, possible.any(axis=1), converged, n_iter)

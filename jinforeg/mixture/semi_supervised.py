@@ -18,6 +18,8 @@ from jinforeg.settings import TUNED
 
 # Up to this many points times classes, five more runs of the cover cost too little to spare.
 CHEAP_ENTRIES = 100_000
+# With lower prior odds, the cover must prove itself on folds.
+TRUSTED_ODDS = 4
 BALANCING_STEPS = 30
 
 
@@ -58,7 +60,7 @@ def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Res
         odds += xp.minimum(margin**4, 1 / TUNED.negligible)
     # On a large cover with clean gaps, a label hardly moves what its neighbours say of it. So that
     # stands in for the folds, which would take most of the time.
-    held_out = xp.asarray((odds < 1) | (cover.probs.size <= CHEAP_ENTRIES))
+    held_out = xp.asarray((odds < TRUSTED_ODDS) | (cover.probs.size <= CHEAP_ENTRIES))
     hidden = labels.hidden()
     probs = where_needed(
         held_out,
