@@ -80,6 +80,7 @@ def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Res
     multiplier = one
     if class_prior is not None:
         multiplier = _balanced(probs[scene.sample], reached[scene.sample], class_prior)
+        multiplier **= 1 - stack.outsider_weight  # The cover has held the prior already.
         probs = normalised(probs * multiplier[None, :])
     hidden = normalised(stack.hidden_probs * multiplier[None, :])
     parts = stack.fitted, stack.outsider_weight, multiplier, reached, hidden, held_out
