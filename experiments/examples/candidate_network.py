@@ -44,8 +44,8 @@ def measure(X: np.ndarray, y: np.ndarray) -> dict[str, str]:
         "all sets, Naive": accuracy(sets, method="naive"),
         "all sets, EM": accuracy(sets),
         f"{N_FEW} sets, EM": accuracy(few),
-        f"{N_FEW} sets, EM and Fisher penalty": accuracy(few, penalty="fisher", strength=1.0),
-        f"{N_FEW} sets, EM and region penalty": accuracy(few, penalty=knn_cover(X), strength=10.0),
+        f"{N_FEW} sets, EM and Fisher penalty": accuracy(few, penalty="fisher"),
+        f"{N_FEW} sets, EM and region penalty": accuracy(few, penalty=knn_cover(X)),
     }
 
 

@@ -1,91 +1,95 @@
 """Candidate-label EM for any JAX model and any optax optimiser."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
-import scipy.sparse
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
-from jinforeg.candidates.em_penalties import region_table
-from jinforeg.candidates.em_steps import Inputs, Plan, advance, start, train
+from jinforeg.candidates.em_checks import checked_classes
+from jinforeg.candidates.em_data import checked_rows, given_batches, mapped_batches, uploaded
+from jinforeg.candidates.em_loop import Watch, joined, run_eagerly, run_traced
+from jinforeg.candidates.em_models import PyTree, read_model
+from jinforeg.candidates.em_regions import RegionTable, region_table
+from jinforeg.candidates.em_result import Checkpoint, EMFit, as_fit
+from jinforeg.candidates.em_steps import Augment, Batch, Carry, Origin, Plan, Rows, Settings, start
 from jinforeg.candidates.maxent import check_evidence, final_beta
-from jinforeg.checks import check_length, is_traced, refuse_rows
+from jinforeg.checks import check_count, check_length, is_traced
 from jinforeg.covers.cover import Cover
-from jinforeg.devices import pad_rows, padded_size
-from jinforeg.numerics import float_type
-from jinforeg.progress import progress_bar
+from jinforeg.evidence import has_evidence
 from jinforeg.types import MatrixLike, Method
 
 if TYPE_CHECKING:
     import optax
 
-# Steps between looks at the progress and at divergence.
-CHUNK_STEPS = 50
-
-
-class EMFit(NamedTuple):
-    """What `fit_em` trained.
-
-    Attributes:
-        params: The parameters, in the structure that was given.
-        trace: The objective on each step's batch, before that step `(n_steps,)`.
-    """
-
-    params: Any
-    trace: Any
-
 
 def fit_em(
-    apply: Callable[[Any, jax.Array], jax.Array],
-    params: Any,
-    X: MatrixLike,
-    y: MatrixLike,
+    apply: Callable[..., jax.Array | tuple[jax.Array, PyTree]] | None,
+    params: PyTree,
+    X: MatrixLike | Iterable[tuple[ArrayLike, MatrixLike]],
+    y: MatrixLike | None,
     optimizer: "optax.GradientTransformation",
     *,
+    state: PyTree = None,
+    batched: bool = False,
     n_steps: int = 1000,
     batch_size: int | None = 256,
     method: Method = "em",
     l2: ArrayLike = 0.0,
-    penalty: Cover | str | None = None,
-    strength: ArrayLike = 1.0,
+    penalty: Cover | Literal["fisher", "views"] | None = None,
+    strength: ArrayLike | None = None,
+    augment: Augment | None = None,
+    callback: Callable[[EMFit], bool | None] | None = None,
+    callback_every: int = 100,
+    resume: EMFit | Checkpoint | None = None,
     seed: ArrayLike = 0,
     mesh: Mesh | None = None,
 ) -> EMFit:
-    """Train `apply(params, x)`, which maps one row to `K` logits, on any evidence `y`.
+    """Train a Flax NNX model, an Equinox model or any `apply(params, x)` on any evidence `y`.
 
     Each step is an E-step on a batch, then one optimiser step on eq. 7 of Jin and Ghahramani:
 
         (free_energy + l2 / 2 * |weights|^2) / (rows with evidence) + strength * penalty
 
-    Weights are the leaves of `params` with two axes or more. `method="em"` starts from Naive and
-    anneals. `penalty` lets rows without evidence shape the model (Szummer and Jaakkola, eq. 7): a
-    cover of the rows adds `average_information`, and `"fisher"` adds `fisher_information`. It
-    reaches its full strength when the annealing ends.
+    Weights are the trained arrays with two axes or more. `method="em"` starts from Naive and
+    anneals. `penalty` lets rows without evidence shape the model (Szummer and Jaakkola, eq. 7),
+    and reaches its full strength when the annealing ends.
 
-    Batches are drawn with replacement; `batch_size=None` takes all rows. `mesh` spreads the rows
-    over its devices. `params`, `X`, `y`, `l2`, `strength` and `seed` may be traced. Calls with the
-    same `apply` and `optimizer` objects share one compilation.
+    On arrays and without a callback, `params`, `state`, `X`, `y`, `l2`, `strength` and `seed` may
+    be traced. Calls with the same `apply`, `augment` and `optimizer` objects share a compilation.
 
     Args:
-        apply: Maps the parameters and one row to `K` logits.
-        params: The parameters to start from, any pytree.
-        X: Rows `(n, ...)` of any shape.
+        apply: `None` calls the model `params` as its library does. Else `apply(params, x)` maps one
+            row to `K` logits. If it has an argument `key`, it gets a fresh key in every call.
+        params: The model, or any pytree of parameters, to start from. It is not changed.
+        X: Rows `(n, ...)` of any shape; a `numpy.memmap` is read batch by batch. Or, with
+            `y=None`, an iterable of `(X, y)` batches, which is repeated if it can be.
         y: Class indices `(n,)` with -1 for unlabelled, or an evidence matrix `(n, K)`.
         optimizer: Any optax optimiser.
-        n_steps: The optimiser steps to take.
-        batch_size: Rows in a batch.
+        state: State kept beside the model, such as batch statistics. `apply` then takes an
+            argument `state`, and returns the logits and the new state.
+        batched: `apply` takes a batch `(rows, ...)` and returns `(rows, K)` logits.
+        n_steps: The optimiser steps to take, counting those before `resume`.
+        batch_size: Rows in a batch, drawn with replacement from an array. `None` takes all.
         method: `"em"` works out which candidate is true; `"naive"` trains on all alike.
         l2: The weight of the L2 penalty.
-        penalty: A cover of the rows, `"fisher"` or `None`.
-        strength: The weight of the penalty.
-        seed: Seeds the batches.
-        mesh: Devices to share the work. By default JAX's default device does it all.
+        penalty: A cover of the rows adds `average_information`, `"fisher"` adds
+            `fisher_information`, and `"views"` adds `view_information` of two views of each row.
+        strength: The weight of the penalty. By default it is taken as a share of all the
+            information that the model has, which has no unit and does not favour a flat model.
+        augment: `augment(key, x)` makes a random view of one row. The model trains on views.
+        callback: Gets the fit so far, and stops the run by returning `True`.
+        callback_every: The steps between calls of `callback`, which also gets the last step.
+        resume: A fit, or its `checkpoint`, to go on from. Repeat the other arguments.
+        seed: Seeds the batches, the views and the keys.
+        mesh: Devices to share the rows. By default JAX's default device does it all.
 
     Returns:
-        The trained parameters.
+        The trained parameters or model, the state, and the objective at each step.
 
     >>> import optax
     >>> linear = lambda params, x: x @ params
@@ -94,67 +98,98 @@ def fit_em(
     >>> linear(fit.params, X).argmax(axis=1).tolist()
     [0, 0, 1, 2]
     """
-    _check_settings(n_steps, batch_size, penalty, l2=l2, strength=strength)
-    X, y = _checked_data(apply, params, X, y)
-    n_rows = len(X)
-    regions: Any = penalty if isinstance(penalty, Cover) else None
-    if regions is not None:
-        check_length("X", X.shape[:1], regions.n_rows)
-        regions = regions if batch_size is None else region_table(regions)
+    _check_numbers(n_steps, batch_size, callback_every, l2=l2, strength=strength)
+    model, weights, carried = read_model(apply, params, state, batched)
+    mesh = None if mesh is None else _automatic(mesh)
+    sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    plan = Plan(model, optimizer, batch_size, _kind(penalty, augment), augment, sharding)
+    past = resume.checkpoint if isinstance(resume, EMFit) else resume
+    origin = Origin(weights, carried, None if past is None else past.arrays)
+    steps = range(0 if past is None else len(past.trace), n_steps)
+    if not steps:
+        raise ValueError(f"n_steps counts the {steps.start} steps before resume, so must be more.")
+    horizon = n_steps if past is None else past.horizon
+    settings = Settings(strength, l2, final_beta(method), seed, horizon)
+    # Inside jit even a constant is traced.
+    traced = is_traced(origin, settings, X, y, penalty, jax.device_put(0))
+    if traced and (y is None or callback is not None):
+        raise ValueError("A callback or an iterable of batches needs fit_em outside jit and vmap.")
 
-    # Axes of our own are automatic ones, under which gathers work, whatever `mesh` has.
-    mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("rows",))
-    rows = None if mesh is None else NamedSharding(mesh, PartitionSpec("rows"))
-    plan = Plan(apply, optimizer, n_steps, batch_size, penalty == "fisher", rows)
-    problem = Inputs(X, y, n_rows, regions, strength, l2, final_beta(method), seed)
-    if is_traced(params, problem, jax.device_put(0)):  # Inside jit even a constant is traced.
-        state = train(plan, problem, params)
-        return EMFit(state.params, state.trace)
-    if mesh is None:
-        return _fit_eagerly(plan, problem, params)
-    with jax.set_mesh(mesh):
-        return _fit_eagerly(plan, problem, jax.device_get(params))
+    def result(carry: Carry, trace: Any) -> EMFit:
+        return as_fit(model, carry, trace if past is None else joined([past.trace, trace]), horizon)
+
+    def report(carry: Carry, trace: Any) -> bool:
+        answer = callback(result(carry, trace)) if callback else None
+        # A callback that returns its score must not end the run.
+        return bool(answer) if getattr(answer, "dtype", None) == np.bool else answer is True
+
+    n_classes = partial(checked_classes, plan, weights, carried)
+    if y is None:
+        _check_without_rows(penalty, l2)
+        batches = given_batches(X, steps.start, n_classes)
+    else:
+        lazy = isinstance(X, np.memmap) and batch_size is not None and not traced
+        rows: Any = X if lazy else checked_rows(X)
+        K = n_classes(checked_rows(rows[:1]) if lazy else rows, batch_size or len(rows))
+        evidence = check_evidence(y, K, len(rows))
+        settings = settings._replace(regions=_regions(penalty, len(rows), batch_size))
+        if traced:
+            return result(*run_traced(plan, settings, rows, evidence, origin, K, steps))
+        settings = settings._replace(n_labelled=int(has_evidence(evidence).sum()))
+
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+        settings = settings._replace(regions=jax.device_put(settings.regions))
+        source: Rows | Iterator[Batch]
+        if y is None:
+            source = batches
+        elif lazy:
+            source = mapped_batches(plan, settings, rows, evidence, steps.start)
+        else:
+            source = uploaded(plan, rows, evidence)
+        carry = start(optimizer, origin if mesh is None else jax.device_get(origin))
+        watch = None if callback is None else Watch(report, callback_every)
+        carry, trace = run_eagerly(plan, settings, source, carry, steps, watch)
+    return result(carry, trace)
 
 
-def _check_settings(n_steps: int, batch_size: int | None, penalty: Any, **weights: Any) -> None:
-    if n_steps < 1 or (batch_size is not None and batch_size < 1):
-        raise ValueError(f"n_steps and batch_size must be positive, not {n_steps}, {batch_size}.")
-    if not (penalty is None or isinstance(penalty, Cover) or str(penalty) == "fisher"):
-        raise ValueError(f"penalty must be a cover, 'fisher' or None, not {penalty!r}.")
+def _check_numbers(n_steps: int, batch_size: int | None, every: int, **weights: Any) -> None:
+    check_count("n_steps", n_steps)
+    check_count("batch_size", 1 if batch_size is None else batch_size)
+    check_count("callback_every", every)
     for name, weight in weights.items():
-        if not is_traced(weight) and (np.ndim(weight) or not 0 <= weight < np.inf):
+        if is_traced(weight) or (name == "strength" and weight is None):
+            continue
+        if np.ndim(weight) or not 0 <= weight < np.inf:
             raise ValueError(f"{name} must be one finite number, zero or more, not {weight!r}.")
 
 
-def _checked_data(apply: Callable[..., jax.Array], params: Any, X: Any, y: Any) -> tuple[Any, Any]:
-    """Rows of any shape, with integers kept for embeddings, and evidence if `y` is known."""
-    if scipy.sparse.issparse(X):
-        raise ValueError("fit_em takes dense rows. fit_maxent takes sparse ones.")
-    if not is_traced(X):
-        X = np.asarray(X)
-        X = X if X.dtype.kind in "iu" else X.astype(float_type(), copy=False)
-        refuse_rows(~np.isfinite(X).reshape(len(X), -1).all(axis=1), "X contains NaN or infinity")
-    logits = jax.eval_shape(apply, params, jax.ShapeDtypeStruct(X.shape[1:], X.dtype))
-    if logits.ndim != 1 or logits.size < 2:
-        raise ValueError(f"apply must map one row to K logits, not to shape {logits.shape}.")
-    return X, check_evidence(y, logits.size, len(X))
+def _kind(penalty: Any, augment: Augment | None) -> Any:
+    if isinstance(penalty, Cover):
+        return "cover"
+    if penalty is not None and str(penalty) not in ("fisher", "views"):
+        raise ValueError(f"penalty must be a cover, 'fisher', 'views' or None, not {penalty!r}.")
+    if penalty == "views" and augment is None:
+        raise ValueError("penalty='views' needs augment(key, x), which makes the views.")
+    return penalty
 
 
-def _fit_eagerly(plan: Plan, problem: Inputs, params: Any) -> EMFit:
-    n_devices = plan.rows.num_devices if plan.rows else 1
-    size = -(-padded_size(problem.n_rows) // n_devices) * n_devices
-    X = problem.X[np.minimum(np.arange(size), problem.n_rows - 1)]  # Zero rows could give NaN.
-    X, y = jax.device_put((X, pad_rows(problem.y.astype(float_type()), size)), plan.rows)
-    problem = problem._replace(X=X, y=y, regions=jax.device_put(problem.regions))
-    state = start(plan, problem, params)
-    with progress_bar(plan.n_steps, "EM") as bar:
-        for first in range(0, plan.n_steps, CHUNK_STEPS):
-            last = min(first + CHUNK_STEPS, plan.n_steps)
-            state = advance(plan, problem, state, first, last)
-            if not is_traced(state) and not np.isfinite(np.asarray(state.trace)[last - 1]):
-                raise FloatingPointError(
-                    f"Training diverged by step {last}. Lower the learning rate, or standardise X."
-                )
-            bar.update(last - first)
-    fit = EMFit(state.params, state.trace)
-    return fit if is_traced(fit) else jax.device_get(fit)
+def _check_without_rows(penalty: Any, l2: Any) -> None:
+    if isinstance(penalty, Cover):
+        raise ValueError("A cover needs X as an array or a memory map, to look up its rows.")
+    if l2 != 0:
+        raise ValueError(
+            "l2 is divided by the rows with evidence, which an iterable does not tell. "
+            "Decay the weights in the optimiser, as optax.adamw does."
+        )
+
+
+def _regions(penalty: Any, n_rows: int, batch_size: int | None) -> Cover | RegionTable | None:
+    if not isinstance(penalty, Cover):
+        return None
+    check_length("X", (n_rows,), penalty.n_rows)
+    return penalty if batch_size is None else region_table(penalty)
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    """`mesh` with automatic axes, under which gathers work."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))

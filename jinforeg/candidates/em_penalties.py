@@ -1,72 +1,106 @@
 """Information penalties on a parametric model, exact or estimated from a minibatch."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import ArrayLike
 
-from jinforeg.checks import is_traced
-from jinforeg.covers.assemble import membership_matrix
 from jinforeg.covers.cover import Cover
-from jinforeg.devices import pad_rows, padded_size
-from jinforeg.numerics import floored, normalised
-from jinforeg.objectives.information import divergence
+from jinforeg.numerics import floored, normalised, ratio
+from jinforeg.objectives.information import average_information, divergence
 
-# A larger region is judged by this many members, which understates its information by O(1/32).
-MAX_MEMBERS = 32
-
-
-class RegionTable(NamedTuple):
-    """The informative regions of a cover as lists of rows, so that a few can be read alone."""
-
-    cumulative: Any  # (regions,): the running sum of M*_Q / V_Q
-    start: Any  # (regions + 1,): where each region's members begin
-    row: Any  # (memberships,)
-    weight: Any  # (memberships,): P(i|Q)
-    slots: Any  # 0, 1, ...: the members read from each region
+# The default penalty's weight, in units of log K. Text embeddings gain from 0.1 to 0.5.
+RELATIVE_STRENGTH = 0.25
+# Nats added to the model's whole information, which is zero for a flat model.
+LEAST_INFORMATION = 1e-3
 
 
-def region_table(cover: Cover) -> RegionTable:
-    """Unpack a built cover on the host."""
-    if is_traced(cover):
-        raise ValueError("Minibatches need a cover built outside jit. Pass batch_size=None.")
-    with jax.ensure_compile_time_eval():
-        coefficient = np.asarray(cover.average_coefficient, float)
-    cover = jax.device_get(cover)
-    row_of_point = np.zeros(len(cover.mass), np.int32)
-    row_of_point[cover.rows.point] = np.arange(cover.n_rows)
-    # Columns are points, whose order ignores the order of the rows.
-    members = membership_matrix(cover, weighted=True)
-    size = padded_size(members.nnz)
-    return RegionTable(
-        cumulative=np.cumsum(coefficient),
-        start=members.indptr,
-        row=pad_rows(row_of_point[members.indices], size),
-        weight=pad_rows(members.data, size),
-        slots=np.arange(min(np.diff(members.indptr).max(), MAX_MEMBERS)),
-    )
+class Information(NamedTuple):
+    """A penalty, and what its default strength needs."""
+
+    value: jax.Array
+    variance: ArrayLike  # of a typical region: `value * variance` is in nats, whatever X's unit
+    overall: jax.Array  # I(x; y) over all the rows that were seen
 
 
-def sampled_information(
-    proba_of_rows: Callable[[jax.Array], jax.Array],
-    table: RegionTable,
-    n_regions: int,
+def relative_penalty(information: Information, n_classes: int) -> jax.Array:
+    """The information within regions as a share of all that the model has, like a normalised cut.
+
+    The penalty alone is least for a model that gives every row one answer. The share is not.
+    """
+    share = information.value * information.variance / (information.overall + LEAST_INFORMATION)
+    return RELATIVE_STRENGTH * math.log(n_classes) * share
+
+
+def view_information(p: ArrayLike) -> jax.Array:
+    """The mean of `I_Q` (eq. 1 of Szummer and Jaakkola) over regions that are the views of one row.
+
+    For two views it is the Jensen-Shannon divergence of consistency training.
+
+    Args:
+        p: The probabilities of each view of each row `(n, views, K)`.
+
+    Returns:
+        The mean in nats, a scalar.
+
+    >>> round(float(view_information([[[1.0, 0.0], [0.0, 1.0]]]) / jnp.log(2)), 4)
+    1.0
+    """
+    p = jnp.asarray(p)
+    if p.ndim != 3:
+        raise ValueError(f"p must have shape (n, views, K), not {p.shape}.")
+    return _within(p.astype(jnp.result_type(p, float)), jnp.ones(p.shape[:2])).mean()
+
+
+def listed_information(p: jax.Array, weight: jax.Array, total: ArrayLike = 1.0) -> Information:
+    """`total` times the mean `I_Q` of regions `(regions, members, K)`, each member weighted."""
+    used = (weight.sum(axis=1) > 0).astype(p.dtype)
+    mean = ratio(jnp.sum(used * _within(p, weight)), used.sum())
+    return Information(total * mean, ratio(1, total), _overall(p, weight))
+
+
+def cover_information(p: jax.Array, cover: Cover) -> Information:
+    """Eq. 5 on all rows."""
+    variance = ratio(1, cover.average_coefficient.sum())
+    return Information(average_information(p, cover), variance, _overall(p, jnp.ones(len(p))))
+
+
+def fisher_penalty(value: jax.Array, p: jax.Array, X: jax.Array, weight: jax.Array) -> Information:
+    """The Fisher information `value` of the rows `X`, whose unit is one feature's variance."""
+    X, share = X.reshape(len(X), -1), normalised(weight)[:, None]
+    squares = (X - jnp.sum(share * X, axis=0, keepdims=True)) ** 2
+    return Information(value, jnp.sum(share * squares) / X.shape[1], _overall(p, weight))
+
+
+def sampled_fisher(
+    logits_of: Callable[[jax.Array], tuple[jax.Array, Any]],
+    X: jax.Array,
+    weight: jax.Array,
     key: jax.Array,
-) -> jax.Array:
-    """An estimate of eq. 5 from `n_regions` regions, drawn in proportion to `M*_Q / V_Q`."""
-    total, width = table.cumulative[-1], len(table.slots)
-    place, offset = jax.random.uniform(key, (2, n_regions))
-    region = jnp.searchsorted(table.cumulative, (1 - place) * total)
-    first = table.start[region][:, None]
-    size = table.start[region + 1][:, None] - first
-    spread = ((table.slots[None, :] + offset[:, None]) * size / width).astype(first.dtype)
-    position = jnp.where(size > width, jnp.minimum(spread, size - 1), table.slots[None, :])
-    entry = first + jnp.where(position < size, position, 0)
-    weight = floored(jnp.where(position < size, table.weight[entry], 0))
-    weight = normalised(weight)[:, :, None]
+) -> tuple[Information, Any]:
+    """Hutchinson's unbiased estimate of eq. 6: one backward pass instead of `K`.
 
-    p = floored(proba_of_rows(table.row[entry].ravel()).reshape(n_regions, width, -1))
-    q = jnp.broadcast_to(jnp.sum(weight * p, axis=1, keepdims=True), p.shape)
-    return total * jnp.sum(weight * divergence(p, q)) / n_regions
+    It uses `sum_y p |grad log p|^2 = |grad 2 sqrt(p)|^2`. `logits_of` also gives a state.
+    """
+
+    def root(X: jax.Array) -> tuple[jax.Array, Any]:
+        logits, state = logits_of(X)
+        return jnp.exp(jax.nn.log_softmax(logits) / 2), state
+
+    roots, backward, state = jax.vjp(root, X, has_aux=True)
+    (slopes,) = backward(2 * jax.random.rademacher(key, roots.shape, roots.dtype))
+    value = jnp.average(jnp.sum(slopes.reshape(len(X), -1) ** 2, axis=1), weights=weight)
+    return fisher_penalty(value, roots**2, X, weight), state
+
+
+def _within(p: jax.Array, weight: jax.Array) -> jax.Array:
+    p, share = floored(p), normalised(floored(weight))[:, :, None]
+    q = jnp.broadcast_to(jnp.sum(share * p, axis=1, keepdims=True), p.shape)
+    return jnp.sum(share * divergence(p, q), axis=(1, 2))
+
+
+def _overall(p: jax.Array, weight: jax.Array) -> jax.Array:
+    return _within(p.reshape(1, weight.size, -1), weight.reshape(1, -1))[0]

@@ -1,153 +1,225 @@
-"""The compiled training loop behind `fit_em`."""
+"""The compiled training steps behind `fit_em`."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jinforeg.candidates.em_penalties import RegionTable, sampled_information
+from jinforeg.candidates.em_loss import annealed_loss, ramp
+from jinforeg.candidates.em_models import Model, PyTree, State
+from jinforeg.candidates.em_penalties import (
+    Information,
+    cover_information,
+    fisher_penalty,
+    listed_information,
+    relative_penalty,
+    sampled_fisher,
+)
+from jinforeg.candidates.em_regions import RegionTable, draw_regions
 from jinforeg.covers.cover import Cover
-from jinforeg.evidence import as_evidence, has_evidence
-from jinforeg.objectives.fisher import fisher_information
-from jinforeg.objectives.free_energy import annealed_e_step, normalised_log
-from jinforeg.objectives.information import average_information
+from jinforeg.objectives.fisher import as_floats, fisher_information
 
 if TYPE_CHECKING:
     import optax
 
-# Training is Naive for the first of these shares of the steps, and EM from the second on.
-# The penalty rises alongside: at full strength from the start, it can hold the model flat.
-ANNEALING = (0.1, 0.4)
 # A region costs many rows, so a batch draws this many times fewer regions than labelled rows.
 REGION_COST = 4
+# The views in a region. At a given cost, more rows tell more than more views of each.
+N_VIEWS = 2
+
+Augment = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Plan(NamedTuple):
     """What shapes the compiled program."""
 
-    apply: Callable[[Any, jax.Array], jax.Array]
+    model: Model
     optimizer: "optax.GradientTransformation"
-    n_steps: int
     batch_size: int | None
-    fisher: bool
+    penalty: Literal["cover", "fisher", "views"] | None
+    augment: Augment | None
     rows: NamedSharding | None
 
 
-class Inputs(NamedTuple):
-    """What may change without a new compilation."""
+class Settings(NamedTuple):
+    """The numbers that may change without a new compilation."""
 
-    X: Any
-    y: Any
-    n_rows: Any
-    regions: Cover | RegionTable | None
     strength: Any
     l2: Any
     beta: Any
     seed: Any
+    horizon: Any  # the steps over which the annealing is laid out
+    n_labelled: Any = 1
+    regions: Cover | RegionTable | None = None
 
 
-class State(NamedTuple):
-    params: Any
-    optimizer_state: Any
-    trace: jax.Array
-    labelled_rows: jax.Array  # the rows with evidence, then padding
-    n_labelled: jax.Array
+class Rows(NamedTuple):
+    """All the data, perhaps padded."""
+
+    X: Any
+    evidence: Any
+    labelled: Any  # the rows with evidence, then padding
+    n_rows: Any
+
+
+class Batch(NamedTuple):
+    """What one step sees."""
+
+    X: Any
+    evidence: Any
+    others: Any  # the rows of the penalty, region after region
+    weight: Any  # of each of those: (rows,), or (regions, slots) if regions were drawn
+
+
+class Carry(NamedTuple):
+    """What one step hands to the next."""
+
+    weights: PyTree
+    state: State
+    optimizer_state: PyTree
+
+
+class Origin(NamedTuple):
+    """Where a run begins."""
+
+    weights: PyTree
+    state: State
+    saved: list[Any] | None  # the leaves of an earlier run's carry
+
+
+@partial(jax.jit, static_argnames="optimizer")
+def start(optimizer: "optax.GradientTransformation", origin: Origin) -> Carry:
+    """The carry before the first step."""
+    weights, state = jax.tree.map(_strongly_typed, (origin.weights, origin.state))
+    carry = Carry(weights, state, optimizer.init(weights))
+    if origin.saved is None:
+        return carry
+    leaves, structure = jax.tree.flatten(carry)
+    if list(map(jnp.shape, leaves)) != list(map(jnp.shape, origin.saved)):
+        raise ValueError("resume comes from a run with another model, state or optimiser.")
+    return jax.tree.unflatten(structure, origin.saved)
+
+
+@partial(jax.jit, static_argnames=("plan", "most"))
+def advance(
+    plan: Plan, settings: Settings, rows: Rows, carry: Carry, first: int, count: int, most: int
+) -> tuple[Carry, jax.Array]:
+    """Take `count` steps from `first`. Their objectives lead an array of length `most`."""
+
+    def one(index: jax.Array, looped: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+        carry, trace = looped
+        step = first + index
+        if plan.batch_size is None:
+            real = (jnp.arange(len(rows.X)) < rows.n_rows).astype(trace.dtype)
+            batch = Batch(rows.X, rows.evidence, rows.X, real)
+        else:
+            chosen, others, weight = draw(plan, settings, rows.labelled, rows.n_rows, step)
+            batch = Batch(rows.X[chosen], rows.evidence[chosen], rows.X[others], weight)
+        carry, value = take_step(plan, settings, batch, carry, step)
+        return carry, trace.at[index].set(value)
+
+    return jax.lax.fori_loop(0, count, one, (carry, jnp.zeros(most, rows.evidence.dtype)))
+
+
+def draw(
+    plan: Plan, settings: Settings, labelled: jax.Array, n_rows: Any, step: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A step's rows with evidence, and the rows of its penalty with their weights."""
+    assert plan.batch_size is not None
+    label_key, penalty_key, *_ = _keys(settings, step)
+    chosen = labelled[jax.random.randint(label_key, (plan.batch_size,), 0, settings.n_labelled)]
+    if isinstance(settings.regions, RegionTable):
+        n_regions = max(plan.batch_size // REGION_COST, 1)
+        members, weight = draw_regions(settings.regions, n_regions, penalty_key)
+        return chosen, members.ravel(), weight
+    count = {None: 0, "views": -(-plan.batch_size // N_VIEWS)}.get(plan.penalty, plan.batch_size)
+    return chosen, jax.random.randint(penalty_key, (count,), 0, n_rows), jnp.ones(count)
 
 
 @partial(jax.jit, static_argnames="plan")
-def train(plan: Plan, problem: Inputs, params: Any) -> State:
-    """Every step in one program. A lane with bad evidence or weights comes out NaN."""
-    n_classes = jax.eval_shape(plan.apply, params, problem.X[0]).size
-    evidence = as_evidence(problem.y, n_classes)
-    valid = (problem.l2 >= 0) & (problem.strength >= 0) & ~jnp.isnan(evidence).any()
-    problem = problem._replace(
-        X=_spread(plan, problem.X), y=_spread(plan, jnp.where(valid, evidence, jnp.nan))
-    )
-    return advance(plan, problem, start(plan, problem, params), 0, plan.n_steps)
-
-
-@partial(jax.jit, static_argnames="plan")
-def start(plan: Plan, problem: Inputs, params: Any) -> State:
-    """The state before the first step."""
-    params = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), params)  # No weak types.
-    labelled = has_evidence(problem.y)
-    rows = jnp.flatnonzero(labelled, size=len(labelled))
-    trace = jnp.zeros(plan.n_steps, problem.y.dtype)
-    return State(params, plan.optimizer.init(params), trace, rows, labelled.sum())
-
-
-@partial(jax.jit, static_argnames="plan")
-def advance(plan: Plan, problem: Inputs, state: State, first: int, last: int) -> State:
-    """Take the steps from `first` up to `last`."""
+def take_step(
+    plan: Plan, settings: Settings, batch: Batch, carry: Carry, step: Any
+) -> tuple[Carry, jax.Array]:
+    """An E-step and one step of the optimiser, and the objective before it."""
     import optax  # Here, so that only its users wait for it.
 
-    optimizer = optax.with_extra_args_support(plan.optimizer)
-
-    def take_step(step: jax.Array, state: State) -> State:
-        objective = partial(_objective, plan, problem, state, step)
-        value, gradient = jax.value_and_grad(objective)(state.params)
-        updates, optimizer_state = optimizer.update(
+    objective = partial(_objective, plan, settings, batch, carry.state, step)
+    with jax.default_matmul_precision("highest"):
+        (value, state), gradient = jax.value_and_grad(objective, has_aux=True)(carry.weights)
+        updates, optimizer_state = optax.with_extra_args_support(plan.optimizer).update(
             gradient,
-            state.optimizer_state,
-            state.params,
+            carry.optimizer_state,
+            carry.weights,
             value=value,
             grad=gradient,
-            value_fn=objective,
+            value_fn=lambda weights: objective(weights)[0],
         )
-        return state._replace(
-            params=optax.apply_updates(state.params, updates),
-            optimizer_state=optimizer_state,
-            trace=state.trace.at[step].set(value),
-        )
-
-    with jax.default_matmul_precision("highest"):
-        return jax.lax.fori_loop(first, last, take_step, state)
+    return Carry(optax.apply_updates(carry.weights, updates), state, optimizer_state), value
 
 
-def _objective(plan: Plan, problem: Inputs, state: State, step: jax.Array, params: Any) -> Any:
-    """The penalised free energy per labelled row. Its gradient is that of the M-step."""
-    key = jax.random.fold_in(jax.random.key(problem.seed), step)
-    label_key, penalty_key = jax.random.split(key)
-    X, evidence = problem.X, problem.y
-    if plan.batch_size is not None:
-        draws = jax.random.randint(label_key, (plan.batch_size,), 0, state.n_labelled)
-        rows = state.labelled_rows[draws]
-        X, evidence = _spread(plan, X[rows]), _spread(plan, evidence[rows])
-    logits = jax.vmap(partial(plan.apply, params))(X).astype(evidence.dtype)
-    naive_until, em_from = ANNEALING
-    ramp = jnp.clip((step / plan.n_steps - naive_until) / (em_from - naive_until), 0, 1)
-    beta = problem.beta * ramp
-    log_p, log_prior = jax.nn.log_softmax(logits), normalised_log(evidence)
-    # A tiny beta would only magnify rounding.
-    losses = annealed_e_step(log_p, log_prior, jnp.where(beta > 0.01, beta, 0))[1]
-    fit = jnp.average(losses, weights=has_evidence(evidence).astype(losses.dtype))
-    squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params) if leaf.ndim > 1)
-    information = ramp * _penalty(plan, problem, params, penalty_key)
-    return fit + problem.l2 * squares / (2 * state.n_labelled) + problem.strength * information
-
-
-def _penalty(plan: Plan, problem: Inputs, params: Any, key: jax.Array) -> Any:
-    def conditional(x: jax.Array) -> jax.Array:
-        return jax.nn.softmax(plan.apply(params, x))
-
-    X, regions = problem.X, problem.regions
-    if isinstance(regions, Cover):
-        return average_information(jax.vmap(conditional)(X)[: regions.n_rows], regions)
-    if regions is not None and plan.batch_size is not None:
-        n_regions = max(plan.batch_size // REGION_COST, 1)
-        return sampled_information(
-            lambda rows: jax.vmap(conditional)(_spread(plan, X[rows])), regions, n_regions, key
-        )
-    if not plan.fisher:
-        return 0.0
-    if plan.batch_size is None:
-        return fisher_information(conditional, X, jnp.arange(len(X)) < problem.n_rows)
-    rows = jax.random.randint(key, (plan.batch_size,), 0, problem.n_rows)
-    return fisher_information(conditional, _spread(plan, X[rows]))
-
-
-def _spread(plan: Plan, rows: jax.Array) -> jax.Array:
+def spread(plan: Plan, rows: jax.Array) -> jax.Array:
+    """`rows`, shared among the devices of the mesh."""
     return rows if plan.rows is None else jax.lax.with_sharding_constraint(rows, plan.rows)
+
+
+def _keys(settings: Settings, step: jax.Array) -> jax.Array:
+    """All randomness follows from the seed and the step, so a resumed run needs no more."""
+    return jax.random.split(jax.random.fold_in(jax.random.key(settings.seed), step), 5)
+
+
+def _objective(
+    plan: Plan, settings: Settings, batch: Batch, state: State, step: jax.Array, weights: PyTree
+) -> tuple[jax.Array, State]:
+    """The penalised free energy per labelled row. Its gradient is that of the M-step."""
+    _, _, view_key, model_key, penalty_key = _keys(settings, step)
+    X = _viewed(plan, spread(plan, batch.X), view_key)
+    logits, state = plan.model(weights, state, X, model_key)
+    annealed = ramp(step / settings.horizon)
+    value = annealed_loss(logits, spread(plan, batch.evidence), settings.beta * annealed)
+    squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(weights) if leaf.ndim > 1)
+    value += settings.l2 * squares / (2 * settings.n_labelled)
+    if plan.penalty is None:
+        return value, state
+    information, state = _information(plan, settings.regions, batch, weights, state, penalty_key)
+    if settings.strength is None:
+        return value + annealed * relative_penalty(information, logits.shape[1]), state
+    return value + annealed * settings.strength * information.value, state
+
+
+def _information(
+    plan: Plan, regions: Any, batch: Batch, weights: PyTree, state: State, key: jax.Array
+) -> tuple[Information, State]:
+    model_key, key = jax.random.split(key)
+    X, weight = spread(plan, batch.others), batch.weight
+
+    def logits_of(X: jax.Array) -> tuple[jax.Array, State]:
+        logits, after = plan.model(weights, state, X, model_key)
+        return logits.astype(batch.evidence.dtype), after
+
+    if plan.penalty == "fisher":
+        X = as_floats(X)
+        # A line search needs the exact value, which needs rows that do not interact.
+        if plan.batch_size is not None or plan.model.mixes_rows or plan.model.key_name:
+            return sampled_fisher(logits_of, X, weight, key)
+        value = fisher_information(lambda x: jax.nn.softmax(logits_of(x[None])[0][0]), X, weight)
+        return fisher_penalty(value, jax.nn.softmax(logits_of(X)[0]), X, weight), state
+    if plan.penalty == "views":
+        X = _viewed(plan, jnp.repeat(X, N_VIEWS, axis=0), key)
+        weight = jnp.repeat(weight[:, None], N_VIEWS, axis=1)
+    logits, after = logits_of(X)
+    p = jax.nn.softmax(logits)
+    if isinstance(regions, Cover):
+        return cover_information(p[: regions.n_rows], regions), after
+    total = 1.0 if regions is None else regions.cumulative[-1]
+    return listed_information(p.reshape(*weight.shape, -1), weight, total), after
+
+
+def _viewed(plan: Plan, X: jax.Array, key: jax.Array) -> jax.Array:
+    return X if plan.augment is None else jax.vmap(plan.augment)(jax.random.split(key, len(X)), X)
+
+
+def _strongly_typed(leaf: jax.Array) -> jax.Array:
+    return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf

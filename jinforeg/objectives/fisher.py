@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jinforeg.checks import check_length
-from jinforeg.numerics import floored
+from jinforeg.checks import check_length, is_traced
+from jinforeg.numerics import float_type, floored
 
 
 def fisher_information(
@@ -29,9 +30,8 @@ def fisher_information(
     >>> float(fisher_information(logistic, jnp.zeros((1, 1))))
     1.0
     """
-    X = jnp.asarray(X)
-    X = X.astype(jnp.result_type(X, float))
-    weights = jnp.ones(len(X), X.dtype) if weights is None else jnp.asarray(weights)
+    X = as_floats(X)
+    weights = jnp.ones(len(X), X.dtype) if weights is None else as_floats(weights)
     check_length("weights", weights.shape, len(X))
     output = jax.eval_shape(conditional, X[0])
     if output.ndim != 1:
@@ -43,3 +43,12 @@ def fisher_information(
         return ((slopes.reshape(len(p), -1) ** 2).sum(axis=1) / floored(p)).sum()
 
     return jnp.average(jax.vmap(at)(X), weights=weights)
+
+
+def as_floats(values: ArrayLike) -> jax.Array:
+    """`values` as JAX floats. Integers on the host are converted there, where they cannot wrap."""
+    if not (is_traced(values) or isinstance(values, jax.Array)):
+        values = np.asarray(values)
+        values = values.astype(float_type()) if values.dtype.kind in "iu" else values
+    values = jnp.asarray(values)
+    return values.astype(jnp.result_type(values, float))

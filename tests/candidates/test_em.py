@@ -9,12 +9,14 @@ from scipy.stats import norm
 from sklearn.datasets import make_blobs
 
 from experiments.candidate_sets import random_distractors
-from jinforeg.candidates import em
+from jinforeg.candidates import em_loop
 from jinforeg.candidates.em import fit_em
-from jinforeg.candidates.em_penalties import region_table, sampled_information
+from jinforeg.candidates.em_penalties import listed_information
+from jinforeg.candidates.em_regions import draw_regions, region_table
 from jinforeg.candidates.maxent import fit_maxent
 from jinforeg.covers.knn import knn_cover
 from jinforeg.covers.radius import radius_cover
+from jinforeg.objectives.fisher import fisher_information
 from jinforeg.objectives.information import average_information
 from tests.problems import two_devices
 
@@ -71,7 +73,12 @@ def test_sampled_regions_estimate_the_average_information(radius, error):
     with_copies = np.vstack([X, X[:5]])
     cover = radius_cover(with_copies, radius)
     p = jnp.asarray(softmax(2 * with_copies, axis=1))
-    estimate = jax.jit(lambda t, key: sampled_information(lambda rows: p[rows], t, 40_000, key))
+
+    @jax.jit
+    def estimate(table, key):
+        rows, weight = draw_regions(table, 40_000, key)
+        return listed_information(p[rows], weight, table.cumulative[-1]).value
+
     exact = float(average_information(p, cover))
     assert estimate(region_table(cover), jax.random.key(0)) == pytest.approx(exact, rel=error)
 
@@ -101,13 +108,13 @@ def test_similar_data_does_not_recompile(compilations):
 )
 def test_a_mesh_spreads_the_rows_and_changes_no_result(monkeypatch, axis_types, batch_size):
     alone = fit_em(linear, ZEROS, X, SETS, ADAM, l2=1.0, batch_size=batch_size)
-    shards, advance = [], em.advance
+    shards, advance = [], em_loop.advance
 
-    def spy(plan, problem, *rest):
-        shards.append([len(shard.data) for shard in problem.X.addressable_shards])
-        return advance(plan, problem, *rest)
+    def spy(plan, settings, rows, *rest):
+        shards.append([len(shard.data) for shard in rows.X.addressable_shards])
+        return advance(plan, settings, rows, *rest)
 
-    monkeypatch.setattr(em, "advance", spy)
+    monkeypatch.setattr(em_loop, "advance", spy)
     mesh = two_devices(axis_types)
     with jax.set_mesh(mesh):
         spread = fit_em(linear, ZEROS, X, SETS, ADAM, l2=1.0, batch_size=batch_size, mesh=mesh)
@@ -121,6 +128,39 @@ def test_a_mesh_works_under_jit():
 
     mesh = two_devices()
     np.testing.assert_allclose(jax.jit(lambda: trace(mesh))(), trace(None), atol=1e-3)
+
+
+@pytest.mark.parametrize("axis_types", [None, (AxisType.Auto,)], ids=["explicit", "auto"])
+def test_a_mesh_works_under_jit_inside_set_mesh(axis_types):
+    mesh = two_devices(axis_types)
+    alone = fit_em(linear, ZEROS, X[:120], SETS[:120], ADAM).trace
+    with jax.set_mesh(mesh):
+        rows = jax.device_put(X[:120], jax.P("data"))
+        spread = jax.jit(lambda X: fit_em(linear, ZEROS, X, SETS[:120], ADAM, mesh=mesh))(rows)
+    np.testing.assert_allclose(spread.trace, alone, atol=1e-3)
+
+
+def from_timestamps(params, x):
+    return linear(params, (x - 3e12) / 1e11)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_integers_too_large_for_jax_give_the_result_for_floats(dtype):
+    stamps = (3e12 + 1e11 * X).astype(dtype)
+    fit = fit_em(from_timestamps, ZEROS, stamps, SETS, ADAM)
+    np.testing.assert_allclose(fit.params[0], fit_em(linear, ZEROS, X, SETS, ADAM)[0][0], atol=1e-3)
+
+
+def test_fisher_information_of_large_integers():
+    stamps = np.array([[3 * 10**12]])
+    found = fisher_information(lambda x: jax.nn.softmax(jnp.append((x - 3e12) / 1e3, 0)), stamps)
+    assert found == pytest.approx(0.25e-6)
+
+
+def test_integer_ids_reach_an_embedding_as_integers():
+    ids = 2**24 + Y  # float32 would merge them.
+    fit = fit_em(lambda table, id: table[id - 2**24], np.zeros((4, 4)), ids, Y, ADAM, n_steps=20)
+    assert fit.params.argmax(axis=1).tolist() == [0, 1, 2, 3]
 
 
 def test_divergence_raises():
