@@ -111,7 +111,7 @@ def fit_em(
     horizon = n_steps if past is None else past.horizon
     settings = Settings(strength, l2, final_beta(method), seed, horizon)
     # Inside jit even a constant is traced.
-    traced = is_traced(origin, settings, X, y, penalty, jax.device_put(0))
+    traced = is_traced(origin, settings, None if y is None else (X, y), penalty, jax.device_put(0))
     if traced and (y is None or callback is not None):
         raise ValueError("A callback or an iterable of batches needs fit_em outside jit and vmap.")
 

@@ -1,10 +1,10 @@
 """Drive `fit_em`'s steps: in one program under tracing, else in short runs from the host."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import jax
@@ -84,7 +84,7 @@ def run_eagerly(
         while step < steps.stop:
             due = (step // watch.every + 1) * watch.every if watch else steps.stop
             pause = min(due, steps.stop)
-            count, began = min(chunk, pause - step), time.perf_counter()
+            count, began = min(chunk, pause - step), perf_counter()
             if isinstance(source, Rows):
                 carry, values = advance(plan, settings, source, carry, step, count, CHUNK_STEPS)
             else:
@@ -100,7 +100,7 @@ def run_eagerly(
                 message = f"The batches ended after {step} of {steps.stop} steps. {_TOO_FEW}"
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
                 break
-            chunk = _next_chunk(plan, count, time.perf_counter() - began)
+            chunk = _next_chunk(plan, count, perf_counter() - began)
             if watch and step == pause:
                 parts = [joined(parts)]
                 if watch.report(carry, parts[0]):

@@ -55,8 +55,8 @@ class Nnx(NamedTuple):
     def split(self, params: PyTree) -> tuple[PyTree, PyTree]:
         from flax import nnx
 
-        _, weights, buffers = nnx.split(params, nnx.Param, ...)
-        return weights, buffers
+        parts = nnx.split(params, nnx.Param, ...)
+        return parts[1], parts[2]
 
 
 class State(NamedTuple):

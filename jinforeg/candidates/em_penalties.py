@@ -1,19 +1,20 @@
 """Information penalties on a parametric model, exact or estimated from a minibatch."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
 from jinforeg.covers.cover import Cover
 from jinforeg.numerics import floored, normalised, ratio
 from jinforeg.objectives.information import average_information, divergence
 
-# The default penalty's weight, in units of log K. Text embeddings gain from 0.1 to 0.5.
-RELATIVE_STRENGTH = 0.25
+# The default weight of each penalty. At twice these, a cover merges classes of text at high
+# learning rates, and Fisher information makes a network with dropout underfit.
+RELATIVE_STRENGTH = {"cover": 0.15, "fisher": 0.25, "views": 0.5}
 # Nats added to the model's whole information, which is zero for a flat model.
 LEAST_INFORMATION = 1e-3
 
@@ -26,13 +27,20 @@ class Information(NamedTuple):
     overall: jax.Array  # I(x; y) over all the rows that were seen
 
 
-def relative_penalty(information: Information, n_classes: int) -> jax.Array:
-    """The information within regions as a share of all that the model has, like a normalised cut.
+def relative_penalty(kind: str, information: Information, per_label: jax.Array) -> jax.Array:
+    """The default penalty: information within regions against all of it, as in a normalised cut.
 
-    The penalty alone is least for a model that gives every row one answer. The share is not.
+    The information alone is least for a model that gives every row one answer. The share is not.
+    It is below one, so it never outweighs the `per_label` nats that a row's evidence offers.
     """
-    share = information.value * information.variance / (information.overall + LEAST_INFORMATION)
-    return RELATIVE_STRENGTH * math.log(n_classes) * share
+    within = information.value * information.variance
+    share = within / (within + information.overall + LEAST_INFORMATION)
+    return RELATIVE_STRENGTH[kind] * per_label * share
+
+
+def evidence_information(evidence: jax.Array) -> jax.Array:
+    """The sum over rows of `KL(evidence || uniform)`: for a candidate set, `log(K / size)`."""
+    return xlogy(evidence, evidence.shape[1] * evidence).sum()
 
 
 def view_information(p: ArrayLike) -> jax.Array:
@@ -80,10 +88,10 @@ def sampled_fisher(
     X: jax.Array,
     weight: jax.Array,
     key: jax.Array,
-) -> tuple[Information, Any]:
-    """Hutchinson's unbiased estimate of eq. 6: one backward pass instead of `K`.
+) -> tuple[jax.Array, jax.Array, Any]:
+    """Hutchinson's unbiased estimate of eq. 6, the probabilities, and the state from `logits_of`.
 
-    It uses `sum_y p |grad log p|^2 = |grad 2 sqrt(p)|^2`. `logits_of` also gives a state.
+    By `sum_y p |grad log p|^2 = |grad 2 sqrt(p)|^2` it takes one backward pass instead of `K`.
     """
 
     def root(X: jax.Array) -> tuple[jax.Array, Any]:
@@ -93,7 +101,7 @@ def sampled_fisher(
     roots, backward, state = jax.vjp(root, X, has_aux=True)
     (slopes,) = backward(2 * jax.random.rademacher(key, roots.shape, roots.dtype))
     value = jnp.average(jnp.sum(slopes.reshape(len(X), -1) ** 2, axis=1), weights=weight)
-    return fisher_penalty(value, roots**2, X, weight), state
+    return value, roots**2, state
 
 
 def _within(p: jax.Array, weight: jax.Array) -> jax.Array:

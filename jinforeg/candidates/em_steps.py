@@ -13,6 +13,7 @@ from jinforeg.candidates.em_models import Model, PyTree, State
 from jinforeg.candidates.em_penalties import (
     Information,
     cover_information,
+    evidence_information,
     fisher_penalty,
     listed_information,
     relative_penalty,
@@ -20,6 +21,8 @@ from jinforeg.candidates.em_penalties import (
 )
 from jinforeg.candidates.em_regions import RegionTable, draw_regions
 from jinforeg.covers.cover import Cover
+from jinforeg.evidence import has_evidence
+from jinforeg.numerics import ratio
 from jinforeg.objectives.fisher import as_floats, fisher_information
 
 if TYPE_CHECKING:
@@ -80,6 +83,7 @@ class Carry(NamedTuple):
     weights: PyTree
     state: State
     optimizer_state: PyTree
+    seen: jax.Array  # the nats of all evidence so far and its rows, since a batch may have none
 
 
 class Origin(NamedTuple):
@@ -94,7 +98,7 @@ class Origin(NamedTuple):
 def start(optimizer: "optax.GradientTransformation", origin: Origin) -> Carry:
     """The carry before the first step."""
     weights, state = jax.tree.map(_strongly_typed, (origin.weights, origin.state))
-    carry = Carry(weights, state, optimizer.init(weights))
+    carry = Carry(weights, state, optimizer.init(weights), jnp.zeros(2))
     if origin.saved is None:
         return carry
     leaves, structure = jax.tree.flatten(carry)
@@ -146,7 +150,9 @@ def take_step(
     """An E-step and one step of the optimiser, and the objective before it."""
     import optax  # Here, so that only its users wait for it.
 
-    objective = partial(_objective, plan, settings, batch, carry.state, step)
+    told = evidence_information(batch.evidence), has_evidence(batch.evidence).sum()
+    carry = carry._replace(seen=carry.seen + jax.lax.stop_gradient(jnp.array(told)))
+    objective = partial(_objective, plan, settings, batch, carry, step)
     with jax.default_matmul_precision("highest"):
         (value, state), gradient = jax.value_and_grad(objective, has_aux=True)(carry.weights)
         updates, optimizer_state = optax.with_extra_args_support(plan.optimizer).update(
@@ -157,7 +163,8 @@ def take_step(
             grad=gradient,
             value_fn=lambda weights: objective(weights)[0],
         )
-    return Carry(optax.apply_updates(carry.weights, updates), state, optimizer_state), value
+    weights = optax.apply_updates(carry.weights, updates)
+    return Carry(weights, state, optimizer_state, carry.seen), value
 
 
 def spread(plan: Plan, rows: jax.Array) -> jax.Array:
@@ -171,12 +178,12 @@ def _keys(settings: Settings, step: jax.Array) -> jax.Array:
 
 
 def _objective(
-    plan: Plan, settings: Settings, batch: Batch, state: State, step: jax.Array, weights: PyTree
+    plan: Plan, settings: Settings, batch: Batch, carry: Carry, step: jax.Array, weights: PyTree
 ) -> tuple[jax.Array, State]:
     """The penalised free energy per labelled row. Its gradient is that of the M-step."""
     _, _, view_key, model_key, penalty_key = _keys(settings, step)
     X = _viewed(plan, spread(plan, batch.X), view_key)
-    logits, state = plan.model(weights, state, X, model_key)
+    logits, state = plan.model(weights, carry.state, X, model_key)
     annealed = ramp(step / settings.horizon)
     value = annealed_loss(logits, spread(plan, batch.evidence), settings.beta * annealed)
     squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(weights) if leaf.ndim > 1)
@@ -185,7 +192,8 @@ def _objective(
         return value, state
     information, state = _information(plan, settings.regions, batch, weights, state, penalty_key)
     if settings.strength is None:
-        return value + annealed * relative_penalty(information, logits.shape[1]), state
+        per_label = ratio(*carry.seen)
+        return value + annealed * relative_penalty(plan.penalty, information, per_label), state
     return value + annealed * settings.strength * information.value, state
 
 
@@ -201,9 +209,10 @@ def _information(
 
     if plan.penalty == "fisher":
         X = as_floats(X)
-        # A line search needs the exact value, which needs rows that do not interact.
         if plan.batch_size is not None or plan.model.mixes_rows or plan.model.key_name:
-            return sampled_fisher(logits_of, X, weight, key)
+            value, p, after = sampled_fisher(logits_of, X, weight, key)
+            return fisher_penalty(value, p, X, weight), after
+        # Without other noise, a line search can use the exact value.
         value = fisher_information(lambda x: jax.nn.softmax(logits_of(x[None])[0][0]), X, weight)
         return fisher_penalty(value, jax.nn.softmax(logits_of(X)[0]), X, weight), state
     if plan.penalty == "views":
