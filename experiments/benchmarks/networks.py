@@ -45,6 +45,7 @@ def sets_against_labels(data: Data, seed: int) -> dict[str, float]:
     X, truth, n_classes = data["X"], data["y"], int(data["y"].max()) + 1
     rows = rng.permutation(len(X))[:N_TRAIN]
     sets = np.eye(n_classes, dtype=bool)[truth[rows]] | (rng.random((len(rows), n_classes)) < 0.5)
+    some = np.arange(len(rows)) < 0.4 * len(rows)
     model = network(X.shape[1], n_classes, nnx.Rngs(seed))
 
     def accuracy(y: np.ndarray, **options: object) -> float:
@@ -54,6 +55,7 @@ def sets_against_labels(data: Data, seed: int) -> dict[str, float]:
 
     return {
         "true labels": accuracy(truth[rows]),
+        "true labels on 40% of the rows": accuracy(np.where(some, truth[rows], -1)),
         "sets, EM": accuracy(sets),
         "sets, Naive": accuracy(sets, method="naive"),
     }

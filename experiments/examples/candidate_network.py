@@ -45,7 +45,9 @@ def measure(X: np.ndarray, y: np.ndarray) -> dict[str, str]:
         "all sets, EM": accuracy(sets),
         f"{N_FEW} sets, EM": accuracy(few),
         f"{N_FEW} sets, EM and Fisher penalty": accuracy(few, penalty="fisher"),
+        "the same, Fisher at strength 1": accuracy(few, penalty="fisher", strength=1.0),
         f"{N_FEW} sets, EM and region penalty": accuracy(few, penalty=knn_cover(X)),
+        "the same, regions at strength 10": accuracy(few, penalty=knn_cover(X), strength=10.0),
     }
 
 

@@ -79,7 +79,7 @@ def fit_em(
         l2: The weight of the L2 penalty.
         penalty: A cover of the rows adds `average_information`, `"fisher"` adds
             `fisher_information`, and `"views"` adds `view_information` of two views of each row.
-        strength: The weight of the penalty. By default it is taken as a share of all the
+        strength: The weight of the penalty. By default the penalty counts as a share of all the
             information that the model has, which has no unit and does not favour a flat model.
         augment: `augment(key, x)` makes a random view of one row. The model trains on views.
         callback: Gets the fit so far, and stops the run by returning `True`.

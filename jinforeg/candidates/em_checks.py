@@ -12,6 +12,7 @@ from jinforeg.candidates.em_steps import Plan
 
 _DRAWS = {"random_bits", "random_gamma", "threefry2x32", "rng_bit_generator"}
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "stop_gradient"}
+_SUMS = {"reduce_sum", "psum"}
 _RIGHT_FORM = (
     "For a Flax NNX or Equinox model, call fit_em(None, model, ...). For others, write "
     "apply(params, X, state, key) -> (logits, state) and pass state= and batched=True."
@@ -22,7 +23,10 @@ def checked_classes(plan: Plan, weights: PyTree, state: State, X: Any, batch_siz
     """The number of classes of a model that can be trained on batches of rows like those of `X`."""
     model, key = plan.model, jax.eval_shape(partial(jax.random.key, 0))
     row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
-    row = row if plan.augment is None else jax.eval_shape(plan.augment, key, row)
+    if plan.augment is not None:
+        viewing, row = jax.make_jaxpr(plan.augment, return_shape=True)(key, row)
+        if not any(var is viewing.jaxpr.invars[0] for step in viewing.eqns for var in step.invars):
+            raise ValueError("augment(key, x) ignores its key, so every view would be the same.")
     batch = (batch_size,) if model.batched else ()
     x = jax.ShapeDtypeStruct((*batch, *row.shape), row.dtype)
     axes = [] if model.axis_name is None else [(model.axis_name, batch_size)]
@@ -94,13 +98,15 @@ def _centres_one_row(program: Any) -> bool:
         if equation.primitive.name != "sub":
             continue
         total = origin(equation.invars[1], _RESHAPES | {"div"})[1]
-        if total is None or total.primitive.name != "reduce_sum":
+        if total is None or total.primitive.name not in _SUMS:
             continue
         summed, axes = total.invars[0], total.params["axes"]
-        if origin(summed, _RESHAPES)[0] is not origin(equation.invars[0], _RESHAPES)[0]:
-            continue
+        # Equinox takes the mean of each row first, and then that of the batch.
+        through = _RESHAPES | _SUMS | {"div", "transpose"}
+        sources = (origin(var, through)[0] for var in (summed, equation.invars[0]))
         # Layer normalisation keeps the leading axis, or no axis at all.
         shape = summed.aval.shape
-        if len(axes) < len(shape) and (not axes or (0 in axes and shape[0] == 1)):
+        over_one = len(axes) < len(shape) and (not axes or (0 in axes and shape[0] == 1))
+        if over_one and next(sources) is next(sources):
             return True
     return False

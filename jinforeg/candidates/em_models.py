@@ -55,8 +55,8 @@ class Nnx(NamedTuple):
     def split(self, params: PyTree) -> tuple[PyTree, PyTree]:
         from flax import nnx
 
-        parts = nnx.split(params, nnx.Param, ...)
-        return parts[1], parts[2]
+        _, weights, *buffers = nnx.split(params, nnx.Param, ...)
+        return weights, buffers[0]
 
 
 class State(NamedTuple):
@@ -114,6 +114,8 @@ def read_model(
     if apply is None:
         if not callable(params):
             raise ValueError("With apply=None, params must be a Flax NNX or an Equinox model.")
+        if state is None and isinstance(container, Equinox) and _nodes(params, _is_state_index):
+            raise ValueError("The model has state. Pass state=, from equinox.nn.make_with_state.")
         apply, batched = type(params).__call__, batched or isinstance(container, Nnx)
     names = ("key", "rngs") if isinstance(container, Nnx) else ("key",)
     key_name = next((name for name in names if _is_open(apply, name)), None)
@@ -134,6 +136,10 @@ def _container(params: PyTree) -> Plain | Equinox | Nnx:
 
 def _nodes(tree: PyTree, wanted: Callable[[Any], bool]) -> list[Any]:
     return list(filter(wanted, jax.tree.leaves(tree, is_leaf=wanted)))
+
+
+def _is_state_index(node: Any) -> bool:
+    return isinstance(node, sys.modules["equinox"].nn.StateIndex)
 
 
 def _is_open(apply: Callable[..., Any], name: str) -> bool:

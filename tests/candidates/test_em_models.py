@@ -142,6 +142,12 @@ def through_linen(weights, x):
     return layer.init_with_output(KEY, x[None])[0][0] @ weights
 
 
+def through_equinox(mode, shaped):
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode=mode)
+    batched = jax.vmap(layer, (0, None), (0, None), axis_name="batch")
+    return lambda weights, x: batched(shaped(x), state)[0].ravel()[:3] @ weights
+
+
 def image(x):
     return jnp.broadcast_to(x[None, None, None], (1, 2, 2, 3))
 
@@ -156,6 +162,8 @@ def batch_norm():
         (lambda: through_nnx(batch_norm(), lambda x: x), "one row at a time"),
         (lambda: through_nnx(batch_norm(), lambda x: x[None]), "one row at a time"),
         (lambda: jax.jit(through_nnx(batch_norm(), image)), "one row at a time"),
+        (lambda: through_equinox("batch", lambda x: x[None]), "one row at a time"),
+        (lambda: through_equinox("ema", lambda x: image(x).swapaxes(1, 3)), "one row at a time"),
         (lambda: through_linen, "one row at a time"),
         (lambda: lambda w, x: jax.nn.standardize(x[None], axis=0)[0] @ w, "one row at a time"),
         (lambda: through_nnx(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), lambda x: x), "one mask"),
@@ -167,6 +175,13 @@ def batch_norm():
 def test_frozen_statistics_and_masks_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         fit_em(make(), WEIGHTS, X, Y, SGD)
+
+
+def test_a_missing_state_and_an_unused_key_are_refused():
+    with pytest.raises(ValueError, match="has state"):
+        fit_em(None, eqx.nn.make_with_state(EquinoxNet)()[0], X, Y, SGD)
+    with pytest.raises(ValueError, match="ignores its key"):
+        fit_em(lambda w, x: x @ w, WEIGHTS, X, Y, SGD, augment=lambda key, x: x + 1)
 
 
 def test_an_nnx_model_is_refused_on_single_rows():
@@ -183,6 +198,8 @@ def test_an_nnx_model_is_refused_on_single_rows():
         lambda: through_nnx(nnx.LayerNorm(3, rngs=nnx.Rngs(0)), lambda x: x[None]),
         lambda: through_nnx(nnx.GroupNorm(3, 1, rngs=nnx.Rngs(0)), image),
         lambda: through_nnx(nnx.view(batch_norm(), use_running_average=True), lambda x: x[None]),
+        lambda: lambda w, x: eqx.nn.GroupNorm(1, 3)(x[:, None])[:, 0] @ w,
+        lambda: lambda w, x: jax.vmap(eqx.nn.LayerNorm(3))(x[None])[0] @ w,
         lambda: lambda w, x: eqx.nn.LayerNorm((1, 3))(x[None])[0] @ w,
         lambda: lambda w, x: jax.nn.standardize(x[None].mean(axis=0)) @ w,
     ],
