@@ -63,5 +63,14 @@ def test_sampled_fisher_information_against_the_closed_form():
     assert estimate(rows, jax.random.key(0)) == pytest.approx(expected, rel=0.03)
 
 
-def test_the_image_example_learns_from_candidate_sets():
-    assert candidate_images.accuracy("fit_em, augmented, views as regions", 600, 0.3, 80) > 85
+@pytest.fixture
+def optimised():
+    """Without XLA's optimisations, convolutions take far longer to run than to compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.mark.parametrize("method", ["fit_em, augmented, views as regions", "PRODEN"])
+def test_the_image_example_learns_from_candidate_sets(optimised, method):
+    assert candidate_images.accuracy(method, 600, 0.3, 80) > 85
