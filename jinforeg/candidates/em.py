@@ -57,7 +57,7 @@ def fit_em(
 
     Weights are the trained arrays with two axes or more. `method="em"` starts from Naive and
     anneals. `penalty` lets rows without evidence shape the model (Szummer and Jaakkola, eq. 7),
-    and reaches its full strength when the annealing ends.
+    and rises to its full strength after the annealing.
 
     On arrays and without a callback, `params`, `state`, `X`, `y`, `l2`, `strength` and `seed` may
     be traced. Calls with the same `apply`, `augment` and `optimizer` objects share a compilation.

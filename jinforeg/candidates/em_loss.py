@@ -10,9 +10,9 @@ from jinforeg.numerics import ratio
 from jinforeg.objectives.free_energy import annealed_e_step, normalised_log
 from jinforeg.types import MatrixLike, Method
 
-# Training is Naive for the first of these shares of the steps, and EM from the second on.
-# The penalty rises alongside: at full strength from the start, it can hold the model flat.
-ANNEALING = (0.1, 0.4)
+# Training moves from Naive to EM over this first share of the steps. Given longer, a network learns
+# a few sets by heart, and the ties between their candidates then break at random.
+ANNEALING = 0.1
 
 
 def em_loss(
@@ -27,7 +27,7 @@ def em_loss(
     Args:
         logits: The model's logits `(n, K)`.
         y: Class indices `(n,)` with -1 for unlabelled, or an evidence matrix `(n, K)`.
-        progress: The share of training that is done. `beta` rises from 0 at 0.1 to 1 at 0.4.
+        progress: The share of training that is done. `beta` rises from 0 to 1 in the first tenth.
         method: `"naive"` keeps `beta` at 0.
 
     Returns:
@@ -41,13 +41,12 @@ def em_loss(
     if logits.ndim != 2:
         raise ValueError(f"logits must have shape (n, K), not {logits.shape}.")
     evidence = jnp.asarray(as_evidence(y, logits.shape[1], n_rows=len(logits)))
-    return annealed_loss(logits, evidence, final_beta(method) * ramp(progress))
+    return annealed_loss(logits, evidence, final_beta(method) * annealing(progress))
 
 
-def ramp(progress: ArrayLike) -> jax.Array:
+def annealing(progress: ArrayLike) -> jax.Array:
     """How far the annealing has come, from 0 to 1."""
-    naive_until, em_from = ANNEALING
-    return jnp.clip((progress - naive_until) / (em_from - naive_until), 0, 1)
+    return jnp.clip(progress / ANNEALING, 0, 1)
 
 
 def annealed_loss(logits: jax.Array, evidence: jax.Array, beta: jax.Array) -> jax.Array:

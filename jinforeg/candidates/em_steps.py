@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jinforeg.candidates.em_loss import annealed_loss, ramp
+from jinforeg.candidates.em_loss import annealed_loss, annealing
 from jinforeg.candidates.em_models import Model, PyTree, State
 from jinforeg.candidates.em_penalties import (
     Information,
@@ -28,6 +28,8 @@ from jinforeg.objectives.fisher import as_floats, fisher_information
 if TYPE_CHECKING:
     import optax
 
+# The penalty rises between these shares of the steps. From the start, it can hold the model flat.
+PENALTY_RISE = (0.1, 0.4)
 # A region costs many rows, so a batch draws this many times fewer regions than labelled rows.
 REGION_COST = 4
 # The views in a region. At a given cost, more rows tell more than more views of each.
@@ -184,17 +186,18 @@ def _objective(
     _, _, view_key, model_key, penalty_key = _keys(settings, step)
     X = _viewed(plan, spread(plan, batch.X), view_key)
     logits, state = plan.model(weights, carry.state, X, model_key)
-    annealed = ramp(step / settings.horizon)
-    value = annealed_loss(logits, spread(plan, batch.evidence), settings.beta * annealed)
+    progress = step / settings.horizon
+    value = annealed_loss(logits, spread(plan, batch.evidence), settings.beta * annealing(progress))
     squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(weights) if leaf.ndim > 1)
     value += settings.l2 * squares / (2 * settings.n_labelled)
     if plan.penalty is None:
         return value, state
     information, state = _information(plan, settings.regions, batch, weights, state, penalty_key)
+    ramp = jnp.clip((progress - PENALTY_RISE[0]) / (PENALTY_RISE[1] - PENALTY_RISE[0]), 0, 1)
     if settings.strength is None:
         per_label = ratio(*carry.seen)
-        return value + annealed * relative_penalty(plan.penalty, information, per_label), state
-    return value + annealed * settings.strength * information.value, state
+        return value + ramp * relative_penalty(plan.penalty, information, per_label), state
+    return value + ramp * settings.strength * information.value, state
 
 
 def _information(

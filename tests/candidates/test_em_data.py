@@ -40,7 +40,7 @@ def test_batches_train_as_in_a_plain_loop_and_as_with_the_exported_loss():
         assert trace[step] == pytest.approx(float(found), abs=1e-5)
         if sets.any():
             p = softmax(x @ expected, axis=1)
-            q = sets * p ** np.clip((step / 20 - 0.1) / 0.3, 0, 1)
+            q = sets * p ** min(step / 2, 1)
             expected = np.float32(expected - 0.5 * x.T @ (p - q / q.sum(1, keepdims=True)) / 20)
     np.testing.assert_allclose(weights, expected, atol=1e-5)
 
