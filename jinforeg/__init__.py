@@ -2,7 +2,10 @@
 
 from jinforeg import plot
 from jinforeg.candidates.annotators import Annotators, Votes, fit_annotators
-from jinforeg.candidates.em import EMFit, fit_em
+from jinforeg.candidates.em import fit_em
+from jinforeg.candidates.em_loss import em_loss
+from jinforeg.candidates.em_penalties import view_information
+from jinforeg.candidates.em_result import Checkpoint, EMFit
 from jinforeg.candidates.linear import LinearModel
 from jinforeg.candidates.maxent import MaxEntFit, fit_maxent
 from jinforeg.checks import UnreachedWarning
@@ -37,6 +40,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AccuracyEstimate",
     "Annotators",
+    "Checkpoint",
     "Classification",
     "ContinuumSolution",
     "Cover",
@@ -65,6 +69,7 @@ __all__ = [
     "cross_validate_sweep",
     "density_cover",
     "e_step",
+    "em_loss",
     "evidence_from_hierarchy",
     "evidence_from_votes",
     "fisher_information",
@@ -89,4 +94,5 @@ __all__ = [
     "solve_continuum",
     "spaced_centres",
     "sweep",
+    "view_information",
 ]
