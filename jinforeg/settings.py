@@ -63,7 +63,7 @@ class Settings(NamedTuple):
     # The mixture.
     # Classes whose regions hold less than this part of other classes lie on separate sheets, and
     # the cover's prior odds grow as the fourth power of the margin.
-    sheet_conductance: float = 0.11
+    sheet_conductance: float = 0.12
     # The part of a smoothed row that comes from its neighbours.
     smoothing: float = 0.85
     # Wider features are projected on this many principal components, and Gaussians take half.

@@ -67,7 +67,7 @@ def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Res
         lambda: cover_folds(scene.links, labels, hidden, class_prior)[0],
         cover.probs[labels.point],
     )
-    outsider = Outsider(probs, xp.asarray(odds / (1 + odds), one.dtype))
+    outsider = Outsider(probs, xp.asarray(odds, one.dtype))
     stack = fit_stack(_trainer(scene, labels, class_prior, plan), scene.members, outsider)
 
     def mixed(rows: Any) -> Any:

@@ -26,7 +26,7 @@ class Outsider(NamedTuple):
     """A member that was fitted elsewhere."""
 
     probs: Any  # (m, K): for each labelled row, while it was hidden
-    prior: Any  # its share of the prior over members
+    odds: Any  # its prior weight over that of all the others
 
 
 class Stack(NamedTuple):
@@ -60,7 +60,10 @@ def fit_stack(
     if outsider is not None:
         rows = trainer.labels._replace(evidence=outsider.probs).thinned(SELECTION_ROWS)
         probs.append(rows.evidence * hidden.any(axis=0)[:, None])
-        prior = xp.append((1 - outsider.prior) * prior, outsider.prior)
+        # Long odds come from evidence of their own, so more labels are needed to overturn them.
+        prior = normalised(xp.append(prior, outsider.odds)) * (
+            1 + xp.log(xp.maximum(2 * outsider.odds, 1))
+        )
     chances = xp.stack([likelihoods(p, selector.evidence) for p in probs])
     importance = labels.importance(trainer.class_prior) * hidden.any(axis=0)
     weights = mixture_weights(chances, importance, prior)
@@ -97,14 +100,14 @@ def hidden_probs(trainer: Trainer, members: Sequence[Member], fitted: dict[str, 
 def mixture_weights(chances: Any, importance: Any, prior: Any) -> Any:
     """The weights that maximise `sum_i importance_i log (weights @ chances)_i`, by EM.
 
-    `prior` counts as a few more rows. Negligible weights become zero.
+    A `prior` that sums to one counts as a few more rows. Negligible weights become zero.
     """
 
     def step(_: Any, weights: Any) -> Any:
         counts = weights * matmul(chances, importance / matmul(weights, chances))
         return normalised(counts + TUNED.prior_rows * prior)
 
-    weights = repeat(MIXING_STEPS, step, prior)
+    weights = repeat(MIXING_STEPS, step, normalised(prior))
     return normalised(weights * (weights >= TUNED.negligible))
 
 
