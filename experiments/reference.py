@@ -1,6 +1,7 @@
 """The paper's problems written out for CVXPY, sharing no code with the library."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cvxpy as cp
@@ -71,8 +72,12 @@ def solve_with_cvxpy(
     b: float = 0.0,
     strength: float = 1.0,
     tie_break: float = 0.0,
+    own_term: Callable[[cp.Variable], cp.Expression] | None = None,
 ) -> np.ndarray:
-    """Clarabel's minimiser. `tie_break` mixes the scaled average into the maximum."""
+    """Clarabel's minimiser. `tie_break` mixes the scaled average into the maximum.
+
+    `own_term` is the `penalty` of `solve`, written for CVXPY.
+    """
     W = cover.weights
     p = cp.Variable(evidence.shape, nonneg=True)
     q = cp.Variable((W.shape[0], evidence.shape[1]))
@@ -97,6 +102,8 @@ def solve_with_cvxpy(
     else:
         chance = cp.sum(cp.multiply(evidence[rows], p[rows]), axis=1)
         penalty = strength * unit * penalty - cp.mean(cp.log(chance))
+    if own_term is not None:
+        penalty += own_term(p) / (1 if constraint == "likelihood" else unit)
     with warnings.catch_warnings(action="ignore"):  # Callers judge the point, not its status.
         cp.Problem(cp.Minimize(penalty), conditions).solve(cp.CLARABEL, accept_unknown=True)
     solution = np.maximum(p.value, 0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jinforeg.covers.cover import Cover
 from jinforeg.evidence import has_evidence
-from jinforeg.numerics import group_sums, normalised, take
+from jinforeg.numerics import group_sums, normalised, ratio, take
 from jinforeg.types import Constraint, pytree
 
 
@@ -15,6 +15,10 @@ class Budget:
 
     cost: jax.Array
     limit: jax.Array
+
+    def excess(self, p: jax.Array) -> jax.Array:
+        """How far `p` overspends, relative to the limit."""
+        return ratio((self.cost * p).sum() - self.limit, self.limit)
 
 
 @pytree
@@ -82,9 +86,18 @@ def noisy_target(evidence: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def label_terms(
-    cover: Cover, evidence: jax.Array, point: jax.Array, constraint: Constraint, b: jax.Array
+    cover: Cover,
+    evidence: jax.Array,
+    point: jax.Array,
+    constraint: Constraint,
+    b: jax.Array,
+    penalised: jax.Array | None = None,
 ) -> LabelTerms:
-    """The terms for the rows of `evidence`, which lie at the cover's points `point`."""
+    """The terms for the rows of `evidence`, which lie at the cover's points `point`.
+
+    A penalty on the points `penalised` may want any class anywhere, so then nothing is decided
+    in advance but what the labels demand.
+    """
     labelled = has_evidence(evidence).astype(evidence.dtype)[:, None]
     target = noisy_target(evidence, b) if constraint == "fixed" else evidence
     n_classes = evidence.shape[1]
@@ -104,6 +117,9 @@ def label_terms(
     # Where one class suits every label of a component, it is optimal throughout.
     least_dissent = dissent_around.min(axis=1, keepdims=True)
     settled = reached & (least_dissent == 0)
+    if penalised is not None:
+        start = (start + 1 / n_classes) / 2
+        free = jnp.zeros_like(free).at[penalised].set(True)
     feasible = jnp.isfinite(evidence).all() & labelled.any() & (b >= 0) & (b < 0.5)
     budget = likelihood = None
 
@@ -125,6 +141,7 @@ def label_terms(
         free &= (budget.limit > rounding) | (budget.cost == 0)
         start = jnp.where(reached, normalised(free * start), start)
 
+    settled &= penalised is None
     consensus = normalised((dissent_around == least_dissent).astype(start.dtype))
     free &= ~settled & (free.sum(axis=1, keepdims=True) > 1)
     start = jnp.where(settled, consensus, start)

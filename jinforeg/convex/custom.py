@@ -1,25 +1,30 @@
 """The general route: any objective of the rows' distributions, by projected gradient."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jinforeg.checks import forbid_gradient, is_traced, refuse_rows
+from jinforeg.convex.chunks import iterations_per_call, under_jit
+from jinforeg.convex.closures import Closure, as_closure
 from jinforeg.convex.constraints import noisy_target, unequal_weights
-from jinforeg.convex.jaxopt_tools import projected_gradient
+from jinforeg.convex.descent import ROUND_STEPS, STEP_WORK, Descent, Simplices, descend
+from jinforeg.convex.newton import select
 from jinforeg.convex.problem import tangent_gap
 from jinforeg.convex.solve import check_noise
+from jinforeg.devices import on_cpu
 from jinforeg.evidence import as_evidence, has_evidence
+from jinforeg.numerics import float_type
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.types import MatrixLike
 
-# Information has infinite curvature at zero, where a gradient method would stall.
-SMALLEST_PROBABILITY = 1e-6
-# Momentum restarts after this many steps, and convergence is tested.
-ROUND_STEPS = 500
+# The objective has stopped falling once it has not done so for this many steps.
+STALLED_STEPS = 500
 # A larger relative gap at a standstill means a kink in the objective, not an optimum.
 STALLED_GAP = 0.1
 
@@ -80,43 +85,81 @@ def minimize_on_simplices(
         refuse_rows(
             unequal_weights(evidence), "Weights are unequal", "Put priors in the objective."
         )
-
-    @jax.jit
-    def run(evidence: jax.Array, b: jax.Array) -> CustomSolution:
-        labelled, inside = has_evidence(evidence)[:, None], evidence > 0
-        start = jnp.where(labelled, noisy_target(evidence, b), 1 / evidence.shape[1])
-        free = ~labelled | (inside & (inside.sum(axis=1, keepdims=True) > 1))
-
-        def measured(p: jax.Array) -> tuple[jax.Array, jax.Array]:
-            value, gradient = jax.value_and_grad(objective)(p)
-            return value, tangent_gap(p, gradient, free)
-
-        first_value, first_gap = measured(start)
-        unit = jnp.where(first_gap > 0, first_gap, 1)
-
-        def scaled(p: jax.Array) -> jax.Array:
-            # Momentum can step outside the simplex; the gradient there is that of its edge.
-            inner = jnp.where(free, jnp.maximum(p, SMALLEST_PROBABILITY), p)
-            return objective(p + jax.lax.stop_gradient(inner - p)) / unit
-
-        def advance(state: tuple[CustomSolution, jax.Array]) -> tuple[CustomSolution, jax.Array]:
-            last = state[0]
-            steps = min(ROUND_STEPS, max_iter)
-            p = projected_gradient(scaled, last.probs, free, SMALLEST_PROBABILITY, steps)
-            value, gap = measured(p)
-            size = jnp.maximum(jnp.abs(value), tol * first_gap)
-            stalled = last.objective - value <= 8 * jnp.finfo(p.dtype).eps * size
-            converged = gap <= jnp.where(stalled, max(STALLED_GAP, tol), tol) * size
-            found = CustomSolution(p, value, gap, converged, last.n_iter + steps)
-            return found, ~converged & (found.n_iter < max_iter) & jnp.isfinite(value)
-
-        untried = CustomSolution(start, first_value, first_gap, jnp.array(False), jnp.int32(0))
-        found = jax.lax.while_loop(lambda state: state[1], advance, (untried, jnp.array(True)))[0]
-        found = forbid_gradient(found, "minimize_on_simplices has no gradient. Use solve.")
-        valid = (b >= 0) & (b < 0.5) & ~unequal_weights(evidence).any()
-        return found._replace(converged=found.converged & valid)
-
+    dtype = float_type()
+    function = as_closure("objective", objective, evidence.shape, dtype)
+    arguments: Any = function, evidence.astype(dtype), jnp.asarray(b, dtype), tol, max_iter
+    arguments = forbid_gradient(arguments, "minimize_on_simplices has no gradient. Use solve.")
+    state = _first_state(*arguments[:3])
+    if is_traced(arguments) or under_jit():
+        return _run(*arguments, state, max_iter)[0].found
+    n_entries = sum(np.size(leaf) for leaf in jax.tree.leaves(function)) * evidence.shape[1]
+    n_steps = int(iterations_per_call(n_entries + evidence.size, on_cpu())) // STEP_WORK
+    going = True
     with elapsed_time("projected gradient"):
-        found = jax.block_until_ready(run(evidence, jnp.asarray(b, float)))
-    report_convergence(found.converged, f"No convergence in {max_iter} iterations.")
+        while going:
+            state, going = _run(*arguments, state, n_steps)
+    found = state.found
+    report_convergence(found.converged, f"No convergence in {found.n_iter} iterations.")
     return found
+
+
+class _State(NamedTuple):
+    found: CustomSolution
+    descent: Descent
+    first_gap: jax.Array  # the size of an objective whose optimum is zero
+    lowest: jax.Array
+    lowest_at: jax.Array
+
+
+def _simplices(evidence: jax.Array, b: jax.Array) -> tuple[Simplices, jax.Array]:
+    """The feasible set, and its middle."""
+    labelled, inside = has_evidence(evidence)[:, None], evidence > 0
+    start = jnp.where(labelled, noisy_target(evidence, b), 1 / evidence.shape[1])
+    free = ~labelled | (inside & (inside.sum(axis=1, keepdims=True) > 1))
+    return Simplices(free, start.sum(axis=1, keepdims=True, where=free)), start
+
+
+@jax.jit
+def _first_state(objective: Closure, evidence: jax.Array, b: jax.Array) -> _State:
+    simplices, start = _simplices(evidence, b)
+    value, gradient = jax.value_and_grad(objective)(start)
+    gap, zero = tangent_gap(start, gradient, simplices.free), jnp.int32(0)
+    found = CustomSolution(start, value, gap, jnp.array(False), zero)
+    return _State(found, Descent.at(start)._replace(value=value), gap, value, zero)
+
+
+@jax.jit
+def _run(
+    objective: Closure,
+    evidence: jax.Array,
+    b: jax.Array,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    state: _State,
+    n_steps: jax.Array,
+) -> tuple[_State, jax.Array]:
+    """Go on for about `n_steps`, and say whether more are needed."""
+    simplices, until = _simplices(evidence, b)[0], state.found.n_iter + n_steps
+    valid = (b >= 0) & (b < 0.5) & ~unequal_weights(evidence).any()
+
+    def unfinished(state: _State) -> jax.Array:
+        found = state.found
+        return valid & ~found.converged & (found.n_iter < max_iter) & jnp.isfinite(found.objective)
+
+    def advance(old: _State) -> _State:
+        steps = jnp.minimum(max_iter - old.found.n_iter, ROUND_STEPS).astype(jnp.int32)
+        size = jnp.maximum(jnp.abs(old.found.objective), tol * old.first_gap)
+        new, n_iter = (
+            descend(objective, simplices, old.descent, 1.0, size, steps),
+            old.found.n_iter + steps,
+        )
+        gap = tangent_gap(new.p, jax.grad(objective)(new.p), simplices.free)
+        fell = new.value < old.lowest - 8 * jnp.finfo(gap.dtype).eps * size
+        lowest, lowest_at = select(fell, (new.value, n_iter), (old.lowest, old.lowest_at))
+        stalled = n_iter - lowest_at >= STALLED_STEPS
+        converged = gap <= jnp.where(stalled, jnp.maximum(STALLED_GAP, tol), tol) * size
+        found = CustomSolution(new.p, new.value, gap, converged, n_iter)
+        return _State(found, new, old.first_gap, lowest, lowest_at)
+
+    state = lax.while_loop(lambda s: unfinished(s) & (s.found.n_iter < until), advance, state)
+    return state, unfinished(state)

@@ -22,18 +22,27 @@ from jax.typing import ArrayLike
 
 from jinforeg.convex.coarse import PatchGraph, coarse_solve
 from jinforeg.convex.problem import Problem
-from jinforeg.numerics import floored, group_sums, ratio
+from jinforeg.numerics import floored, group_sums, normalised, ratio
 
 # Classes rarer than this are left out of the coarse solve, whose errors would swamp them.
 COARSE_MIN_PROBABILITY = 1e-4
 
 
-class _Iterate(NamedTuple):
+class Search(NamedTuple):
+    """The state of conjugate gradients, from which they can go on in a later call."""
+
     solution: jax.Array
     residual: jax.Array
     direction: jax.Array
     size: jax.Array  # the residual's squared norm under the preconditioner
+    goal: jax.Array
     steps: jax.Array
+    going: jax.Array
+
+    @classmethod
+    def blank(cls, p: jax.Array, going: bool) -> "Search":
+        zeros, one = jnp.zeros_like(p), jnp.ones((), p.dtype)
+        return cls(zeros, zeros, zeros, one, one, jnp.int32(0), jnp.array(going))
 
 
 class Hessian:
@@ -43,7 +52,7 @@ class Hessian:
         self,
         problem: Problem,
         p: jax.Array,
-        value: jax.Array,
+        size: jax.Array,
         gradient: jax.Array,
         patches: PatchGraph,
     ) -> None:
@@ -71,8 +80,16 @@ class Hessian:
         self.damping = degree * jnp.where(unpinned, 0.5 * jnp.abs(slope) / curvature, 0)
 
         # Without fixed labels the Laplacian is singular. Shift it by the size of the objective.
-        anchoring = jnp.where(unpinned.any(axis=1), degree[:, 0] * value / degree.sum(), 0)
-        anchoring += jnp.maximum(self.metric - degree, 0)[:, 0]
+        anchoring = jnp.where(unpinned.any(axis=1), degree[:, 0] * size / degree.sum(), 0)
+        stiffness = jnp.maximum(self.metric - degree, 0)
+        if problem.penalty is not None:
+            # A penalty may be linear, and may ignore a component that no label holds either.
+            ignored = group_sums(problem.penalty.influence(p), problem.cover.component) == 0
+            self.damping += jnp.maximum(jnp.abs(self.gradient) - self.metric, 0)
+            self.damping += jnp.where(ignored & ~labels.reached[:, None], self.metric, 0)
+            self.damping += jnp.where(degree > 0, 0, jnp.abs(self.gradient))
+            stiffness = (normalised(p * (1 - p) + p**2 * 1e-6) * stiffness).sum(1, keepdims=True)
+        anchoring += stiffness[:, 0]
         self.coarse = coarse_solve(patches, anchoring)
         self.inverse_root = lax.rsqrt(p + COARSE_MIN_PROBABILITY)
 
@@ -94,10 +111,10 @@ class Hessian:
         return change - self.spend * self.inner(self.cost, change)
 
     def times(self, change: jax.Array) -> jax.Array:
-        """`H e`, with the likelihood's curvature and the Levenberg-Marquardt damping."""
-        likelihood, absolute = self.problem.labels.likelihood, self.p * change
+        """`H e`, with the other terms' curvature and the Levenberg-Marquardt damping."""
+        absolute = self.p * change
         result = (self.problem.degree + self.damping) * change + self.through_regions(absolute)
-        return result if likelihood is None else result + likelihood.curvature(self.p, absolute)
+        return sum((term.curvature(self.p, absolute) for term in self.problem.terms), result)
 
     def through_regions(self, absolute: jax.Array) -> jax.Array:
         """The off-diagonal part of `times`, for an absolute change of `p`."""
@@ -105,33 +122,33 @@ class Hessian:
         return -cover.point_sums(self.region_curvature * cover.region_means(absolute))
 
     def solve(
-        self, right: jax.Array, tolerance: ArrayLike, max_iter: int
-    ) -> tuple[jax.Array, jax.Array]:
-        """The change `e` with `H e = right` to a relative residual, and whether it was reached."""
+        self, right: jax.Array, tolerance: ArrayLike, max_iter: ArrayLike, search: Search
+    ) -> tuple[jax.Array, Search]:
+        """Go on with a `search` for the change `e` with `H e = right`, to a relative residual."""
         right = self.as_residual(right)
         scale = jnp.sqrt(self.p / self.metric) * jnp.abs(right)
         scale = jnp.where(scale.max() > 0, scale.max(), 1)
 
-        def step(state: tuple[_Iterate, jax.Array, jax.Array]) -> tuple:
-            old, goal, _ = state
+        def step(old: Search) -> Search:
             coarse = self.inverse_root * self.coarse(self.p * self.inverse_root * old.residual)
             preconditioned = self.as_change(old.residual / (self.metric + self.damping) + coarse)
             size = self.inner(old.residual, preconditioned)
-            goal = jnp.where(old.steps == 0, tolerance**2 * size, goal)
+            goal = jnp.where(old.steps == 0, tolerance**2 * size, old.goal)
             direction = preconditioned + size / old.size * old.direction
             image = self.times(direction)
             curvature = self.inner(direction, image)
-            # Curvature fails to be positive only once rounding is all that is left.
+            # Curvature fails to be positive once rounding is all that is left, or under a penalty
+            # that is not convex. A step of zero would then pass for convergence.
             positive = (curvature > 0) & (size > 0)
-            length = jnp.where(positive, size / curvature, 0)
+            downhill = (old.steps == 0) & (self.problem.penalty is not None)
+            length = jnp.where(positive, size / curvature, downhill)
             # Projecting again at every iteration keeps float32 from stalling.
             residual = self.as_residual(old.residual - length * image)
-            new = _Iterate(
-                old.solution + length * direction, residual, direction, size, old.steps + 1
-            )
-            return new, goal, positive & (size > goal)
+            solution, going = old.solution + length * direction, positive & (size > goal)
+            return Search(solution, residual, direction, size, goal, old.steps + 1, going)
 
-        zero, one = jnp.zeros_like(right), jnp.ones((), right.dtype)
-        start = _Iterate(zero, right / scale, zero, one, jnp.int32(0)), one, jnp.array(True)
-        last, _, unfinished = lax.while_loop(lambda s: s[2] & (s[0].steps < max_iter), step, start)
-        return last.solution * scale, ~unfinished
+        residual = jnp.where(search.steps == 0, right / scale, search.residual)
+        search = lax.while_loop(
+            lambda s: s.going & (s.steps < max_iter), step, search._replace(residual=residual)
+        )
+        return search.solution * scale, search

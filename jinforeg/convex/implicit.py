@@ -1,42 +1,64 @@
 """Derivatives of the average criterion's optimum, from its optimality conditions."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jinforeg.checks import forbid_gradient
-from jinforeg.convex.hessian import Hessian
+from jinforeg.convex.hessian import Hessian, Search
 from jinforeg.convex.jaxopt_tools import root_tangent
-from jinforeg.convex.newton import Optimum, minimise_average, patches_of
+from jinforeg.convex.massless import latent_coefficient, place_massless
+from jinforeg.convex.newton import patches_of
 from jinforeg.convex.problem import Problem
+from jinforeg.numerics import floored
 
 CG_MAX_ITER = 10_000
 
 
 @jax.custom_jvp
-def average_optimum(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> Optimum:
-    """`minimise_average`, differentiable once in either mode at the cost of one linear solve."""
-    return minimise_average(problem, tol, max_iter)
+def differentiable(
+    problem: Problem,
+    p: jax.Array,
+    objective: jax.Array,
+    converged: jax.Array,
+    multiple: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """A solver's `p` and `objective`, with derivatives in `problem` that cost one linear solve.
+
+    If some points may have no mass, `multiple` is the problem's coefficients over `M*/V`.
+    """
+    return p, objective
 
 
-@average_optimum.defjvp
-def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]:
-    problem, tol, max_iter = forbid_gradient(primals, "solve has first derivatives only.")
-    optimum = minimise_average(problem, tol, max_iter)
-    p = optimum.p
-    hessian = Hessian(problem, p, optimum.objective, problem.gradient(p), patches_of(problem))
+def _tangents(primals: Any, tangents: Any) -> Any:
+    problem, found, objective, converged, multiple = forbid_gradient(
+        primals, "solve has first derivatives only."
+    )
+    p, size = found, objective + problem.penalty_size(found)
+    hessian = Hessian(problem, p, size, problem.gradient(p), patches_of(problem))
+    latent: Any = 0
+    if multiple is not None:
+        # Regions with one point of mass carry no information, but would with more.
+        latent = jnp.where(
+            problem.cover.informative, 0, multiple * latent_coefficient(problem.cover)
+        )
+        p = floored(place_massless(problem, p)[0])
 
     leaves, structure = jax.tree.flatten(problem)
-    real = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    parameters, moves = (
-        {i: tree[i] for i in real} for tree in (leaves, jax.tree.leaves(tangents[0]))
-    )
+    moves = {
+        i: move
+        for i, move in enumerate(jax.tree.leaves(tangents[0]))
+        if not isinstance(move, SymbolicZero) and move.dtype != jax.dtypes.float0
+    }
+    parameters = {i: leaves[i] for i in moves}
 
     def with_parameters(parameters: dict[int, jax.Array]) -> Problem:
-        return jax.tree.unflatten(structure, [parameters.get(i, x) for i, x in enumerate(leaves)])
+        other = jax.tree.unflatten(structure, [parameters.get(i, x) for i, x in enumerate(leaves)])
+        return dataclasses.replace(other, coefficient=other.coefficient + latent)
 
     def carried(parameters: dict[int, jax.Array]) -> jax.Array:
         """`p`, moved just enough to meet the constraints at other parameters."""
@@ -51,13 +73,13 @@ def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]
 
     def invert(_: Any, right: jax.Array) -> jax.Array:
         tolerance = float(jnp.finfo(p.dtype).eps) ** 0.7
-        change, solved = hessian.solve(right / p, tolerance, CG_MAX_ITER)
+        change, search = hessian.solve(right / found, tolerance, CG_MAX_ITER, Search.blank(p, True))
         # A lane that failed spoils its gradient, unless nothing depends on it.
-        return jnp.where((solved & optimum.converged) | ~right.any(), change, jnp.nan)
+        return jnp.where((~search.going & converged) | ~right.any(), change, jnp.nan)
 
     def solve(right: jax.Array) -> jax.Array:
         return lax.custom_linear_solve(
-            lambda change: p * hessian.times(change), p * right, invert, symmetric=True
+            lambda change: found * hessian.times(change), found * right, invert, symmetric=True
         )
 
     change = root_tangent(residual, jnp.zeros_like(p), parameters, moves, solve)
@@ -65,6 +87,7 @@ def _average_optimum_jvp(primals: Any, tangents: Any) -> tuple[Optimum, Optimum]
     _, rise = jax.jvp(
         lambda p, parameters: with_parameters(parameters).value(p)[0], (p, parameters), (dp, moves)
     )
-    # The gap of an exact solution is zero at every parameter.
-    discrete = np.zeros((), jax.dtypes.float0)
-    return optimum, Optimum(dp, rise, jnp.zeros_like(optimum.gap), discrete, discrete)  # type: ignore[arg-type]
+    return (found, objective), (dp, rise)
+
+
+differentiable.defjvp(_tangents, symbolic_zeros=True)

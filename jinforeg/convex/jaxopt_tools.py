@@ -9,10 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# jaxopt's line search accepts any step shorter than sqrt(eps), even one that overshoots, and so
-# jitters by that much. It is given probabilities this many times larger.
-STRETCH = 32
-
 
 @functools.cache
 def _jaxopt() -> ModuleType:
@@ -56,26 +52,26 @@ def root_tangent(
 
 def projected_gradient(
     objective: Callable[[jax.Array], jax.Array],
-    start: jax.Array,
-    free: jax.Array,
-    floor: float,
-    n_steps: int,
-) -> jax.Array:
-    """Descend over the `free` entries, which keep each row's sum and stay above `floor`."""
-    jaxopt = _jaxopt()
-    room = jnp.where(free, start - floor, 0).sum(axis=1, keepdims=True)
+    project: Callable[[jax.Array], jax.Array],
+    velocity: jax.Array,
+    momentum: jax.Array,
+    n_steps: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Accelerated steps of size one from zero: the point, and its `velocity` and `momentum`.
 
-    def project(p: jax.Array, _: Any) -> jax.Array:
-        scaled = p / STRETCH / jnp.where(room > 0, room, 1)
-        scaled -= jnp.where(free, scaled, scaled.min()).max(axis=1, keepdims=True)
-        # An entry more than 1 below the largest is projected to zero.
-        unit = jax.vmap(jaxopt.projection.projection_simplex)(jnp.where(free, scaled, -2))
-        return STRETCH * jnp.where(free, floor + room * unit, start)
-
-    def stretched(p: jax.Array) -> jax.Array:
-        return STRETCH**2 * objective(p / STRETCH)
-
-    solver = jaxopt.ProjectedGradient(
-        stretched, project, maxiter=n_steps, maxls=60, tol=0, implicit_diff=False, unroll=False
+    The momentum restarts when a step turns uphill (O'Donoghue and Candès). jaxopt's line search is
+    left out: it compares values, which in float32 cannot tell good steps from bad near the optimum.
+    """
+    solver = _jaxopt().ProjectedGradient(
+        objective, lambda x, _: project(x), stepsize=1.0, implicit_diff=False, unroll=False
     )
-    return solver.run(STRETCH * start, None).params / STRETCH
+    zero = jnp.zeros_like(velocity)
+
+    def step(_: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        old, ahead, t = carry
+        x, state = solver.update(old, solver.init_state(zero)._replace(velocity=ahead, t=t))
+        uphill = ((ahead - x) * (x - old)).sum() > 0
+        return x, jnp.where(uphill, x, state.velocity), jnp.where(uphill, 1, state.t)
+
+    x, ahead, momentum = jax.lax.fori_loop(jnp.int32(0), n_steps, step, (zero, velocity, momentum))
+    return x, ahead - x, momentum

@@ -27,11 +27,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.convex import newton
-from jinforeg.convex.constraints import LabelTerms
-from jinforeg.convex.newton import Direction, Optimum, Trial
+from jinforeg.convex.newton import Direction, Limits, Optimum, Trial
 from jinforeg.convex.problem import Problem
 from jinforeg.convex.reweighting import DualModel, ReweightedHessian
-from jinforeg.covers.cover import Cover
 from jinforeg.numerics import floored, normalised
 
 # The maximum exceeds its optimum by at most this fraction.
@@ -48,15 +46,16 @@ SLOPE_ERROR = 3.0
 MAX_LAG = 0.1
 # The least part of its `dual` that a region keeps in one step, so that it can come back.
 LEAST_KEPT = 0.2
-# Probabilities below this weigh too little for a Newton step to place them.
-NEGLIGIBLE = 1e-4
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """What one step hands to the next."""
+
     p: jax.Array
     information: jax.Array
     dual: jax.Array
     cap: jax.Array
+    direction: Direction
     movement: jax.Array  # the largest change of a probability in the last step
     primal_behind: jax.Array
     n_optimal: jax.Array  # steps in a row at which the weights were optimal
@@ -75,15 +74,14 @@ class _Minimax(NamedTuple):
     tol: jax.Array
 
     def weighted(self, dual: jax.Array) -> Problem:
-        coefficient = (self.floor + dual) * self.scale
-        return Problem.weighted(self.tie_break.cover, self.tie_break.labels, coefficient)
+        return self.tie_break.reweighted((self.floor + dual) * self.scale)
 
     def with_error(self, information: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`f` and its error: rounding `p` moves each `I` by about `eps sqrt(I)`."""
         eps = jnp.finfo(information.dtype).eps
         return self.scale * information, self.scale * 4 * eps * (jnp.sqrt(information) + eps)
 
-    def model(self, state: _State) -> DualModel:
+    def model(self, state: State) -> DualModel:
         """Step 1: how the weights answer a change of `f`."""
         f, error = self.with_error(state.information)
         level = (state.dual * f).sum() / (1 - TIE_BREAK)
@@ -110,14 +108,17 @@ class _Minimax(NamedTuple):
             self.scale, dual, violation - jnp.clip(violation, -ignored, ignored), sensitivity
         )
 
-    def step(self, state: _State) -> tuple[Direction, Trial, jax.Array]:
-        """Steps 2 and 3: the Newton direction, the point that it reaches, and the new weights."""
+    def step(self, state: State, work: jax.Array) -> tuple[Direction, Trial, jax.Array, jax.Array]:
+        """Steps 2 and 3: the direction, the point that it reaches, new weights, the work left."""
         model = self.model(state)
         problem = self.weighted(model.dual)
         value = (problem.coefficient * state.information).sum() + problem.loss(state.p)
-        hessian = ReweightedHessian(problem, state.p, value, self.patch, model, self.tie_break)
+        extra = problem.penalty_size(state.p)
+        hessian = ReweightedHessian(
+            problem, state.p, value + extra, self.patch, model, self.tie_break
+        )
         accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.CG_TOLERANCE)
-        direction = newton.newton_direction(hessian, accuracy)
+        direction, work = newton.newton_direction(hessian, state.direction, work, accuracy)
 
         def merit(size: jax.Array, p: jax.Array, value: jax.Array, information: jax.Array) -> Trial:
             rise = self.scale * (information - state.information)
@@ -128,14 +129,12 @@ class _Minimax(NamedTuple):
             return merit(size, p, *problem.value(p))
 
         start = merit(jnp.ones_like(value), state.p, value, state.information)
-        trial = newton.line_search(start, direction, self.noise, evaluate)
+        noise = self.noise + 32 * jnp.finfo(value.dtype).eps * extra
+        trial = newton.line_search(start, direction, noise, evaluate)
         rise = hessian.rises(state.p * direction.change)[1]
         dual = model.dual + trial.size * model.weight_change(model.violation + rise)
-        return (
-            direction,
-            trial,
-            (1 - TIE_BREAK) * normalised(jnp.maximum(dual, LEAST_KEPT * model.dual)),
-        )
+        dual = (1 - TIE_BREAK) * normalised(jnp.maximum(dual, LEAST_KEPT * model.dual))
+        return direction, trial._replace(value=trial.value + extra), dual, work
 
     def is_optimal(self, direction: Direction, trial: Trial, dual: jax.Array) -> jax.Array:
         """Whether the duality gap meets `tol`, and complementary slackness holds."""
@@ -147,14 +146,17 @@ class _Minimax(NamedTuple):
         overweight = (f + error < (1 - margin) * top) & (dual > margin * self.floor)
         return direction.solved & closed & ~overweight.any()
 
-    def advance(self, state: _State) -> _State:
-        direction, trial, dual = self.step(state)
+    def advance(self, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state = carry[0]
+        direction, trial, dual, work = self.step(*carry)
         problem = self.weighted(dual)
-        p = _restore_small_entries(problem, trial.p)
+        # Relaxing all of p would unbalance f.
+        p = problem.relax_small_entries(trial.p, jnp.ones_like(trial.size))
         trial = trial._replace(p=p, information=problem.value(p)[1])
-        return self.schedule(state, direction, trial, dual)
+        stepped = self.schedule(state, direction, trial, dual)
+        return newton.select(direction.pending, state._replace(direction=direction), stepped), work
 
-    def schedule(self, old: _State, step: Direction, trial: Trial, dual: jax.Array) -> _State:
+    def schedule(self, old: State, step: Direction, trial: Trial, dual: jax.Array) -> State:
         """Step 4, and the stopping rule."""
         optimal = self.is_optimal(step, trial, dual)
         streak = jnp.where(optimal, old.n_optimal + 1, 0)
@@ -165,43 +167,44 @@ class _Minimax(NamedTuple):
         still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
         done = ((streak > 1) & still) | (streak >= newton.PATIENCE)
         behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
-        return _State(
-            trial.p, trial.information, dual, cap, step.movement, behind, streak, done, n_iter
+        return State(
+            trial.p, trial.information, dual, cap, step, step.movement, behind, streak, done, n_iter
         )
 
 
-def minimise_maximum(
-    cover: Cover, labels: LabelTerms, coefficient: jax.Array, tol: jax.Array, max_iter: jax.Array
-) -> Optimum:
-    """Minimise `max(coefficient * I)`, plus the likelihood term if there is one."""
-    share = jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0)
-    prior = normalised(share)
-    floor = TIE_BREAK * prior
-    tie_break = Problem.weighted(cover, labels, floor * coefficient)
-    noise = newton.rounding_noise(tie_break) / TIE_BREAK
-    minimax = _Minimax(
-        coefficient, floor, tie_break, newton.patches_of(tie_break).patch, noise, tol
-    )
-
-    def unfinished(state: _State) -> jax.Array:
-        return ~state.converged & (state.n_iter < max_iter) & jnp.isfinite(state.information).all()
-
-    p = tie_break.feasible_point(jnp.log(floored(labels.start)), jnp.ones_like(tie_break.degree))
+def first_state(p: jax.Array, coefficient: jax.Array) -> State:
+    """A state that `minimise` completes, as its step count of -1 asks."""
+    blank, rest = jnp.zeros_like(coefficient), Direction.blank(p, pending=False)
     zero, one, no = jnp.int32(0), jnp.ones((), p.dtype), jnp.array(False)
-    first = _State(
-        p, tie_break.value(p)[1], prior - floor, FIRST_CAP * one, one, no, zero, no, zero
+    return State(p, blank, blank, FIRST_CAP * one, rest, one, no, zero, no, zero - 1)
+
+
+def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
+    """Minimise `max(coefficient * I)`, plus the problem's other terms."""
+    cover, scale = problem.cover, problem.coefficient
+    prior = normalised(jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0))
+    floor = TIE_BREAK * prior
+    tie_break = problem.reweighted(floor * scale)
+    noise = newton.rounding_noise(tie_break) / TIE_BREAK
+    patch = newton.patches_of(tie_break).patch
+    minimax = _Minimax(scale, floor, tie_break, patch, noise, limits.tol)
+
+    def unfinished(carry: tuple[State, jax.Array]) -> jax.Array:
+        state, work = carry
+        allowed = (state.n_iter < limits.max_iter) & (work > 0)
+        return ~state.converged & allowed & jnp.isfinite(state.information).all()
+
+    p = tie_break.feasible_point(jnp.log(state.p), jnp.ones_like(tie_break.degree))
+    first = state._replace(
+        p=p, information=tie_break.value(p)[1], dual=prior - floor, n_iter=jnp.int32(0)
     )
-    last = lax.while_loop(unfinished, minimax.advance, first)
+    state = newton.select(state.n_iter < 0, first, state)
+    last, work = lax.while_loop(unfinished, minimax.advance, (state, limits.work))
 
     # For any weights, the least weighted mean of f is a lower bound on the least maximum.
-    problem, top = minimax.weighted(last.dual), (coefficient * last.information).max()
+    problem, top = minimax.weighted(last.dual), (scale * last.information).max()
     mean, loss = (problem.coefficient * last.information).sum(), problem.loss(last.p)
-    gap = jnp.maximum(top - mean, 0) + problem.gap(last.p, mean + loss, problem.gradient(last.p))
-    return Optimum(last.p, top + loss, gap, last.converged, last.n_iter)
-
-
-def _restore_small_entries(problem: Problem, p: jax.Array) -> jax.Array:
-    """`p`, relaxed where it is tiny or far too low. Relaxing all of it would unbalance `f`."""
-    relaxed = problem.relax(p, jnp.ones((), p.dtype))
-    restored = jnp.where((p < NEGLIGIBLE) | (p < relaxed / 2), relaxed, p)
-    return problem.feasible_point(jnp.log(restored), problem.metric(p))
+    gradient = problem.gradient(last.p)
+    found = newton.optimum_at(problem, last.p, mean + loss, last.information, gradient)
+    gap = jnp.maximum(top - mean, 0) + found.gap
+    return last, found._replace(objective=top + loss, gap=gap), work

@@ -1,16 +1,15 @@
 """The average criterion (eq. 5): safeguarded Newton steps, each followed by one sweep."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jinforeg.convex.coarse import PatchGraph, find_patches, join_patches
-from jinforeg.convex.hessian import Hessian
+from jinforeg.convex.hessian import Hessian, Search
 from jinforeg.convex.problem import Problem
-from jinforeg.numerics import floored
 
 # Solving the Newton system more exactly costs more products than the steps that it saves.
 CG_TOLERANCE = 0.1
@@ -20,6 +19,8 @@ MAX_SHRINK = 8.0
 SHORTEST_STEP = 1e-4
 # Where the optimum is not unique, p may drift for ever after the objective has settled.
 PATIENCE = 10
+# The work of a step beside its linear solve, in iterations of that solve.
+STEP_WORK = 20
 
 
 class Optimum(NamedTuple):
@@ -28,8 +29,16 @@ class Optimum(NamedTuple):
     p: jax.Array
     objective: jax.Array
     gap: jax.Array
-    converged: jax.Array
-    n_iter: jax.Array
+    information: jax.Array
+    multiplier: jax.Array  # of the budget
+
+
+class Limits(NamedTuple):
+    """When a solver stops."""
+
+    tol: jax.Array
+    max_iter: jax.Array
+    work: jax.Array  # the iterations of conjugate gradients, or their like, left to this call
 
 
 class Trial(NamedTuple):
@@ -47,17 +56,39 @@ class Direction(NamedTuple):
     change: jax.Array  # relative to p
     decrement: jax.Array  # the predicted distance from the optimal value
     movement: jax.Array  # the largest predicted change of a probability
-    solved: jax.Array
+    search: Search
+
+    @classmethod
+    def blank(cls, p: jax.Array, pending: bool) -> "Direction":
+        zero = jnp.zeros((), p.dtype)
+        return cls(jnp.zeros_like(p), zero, zero, Search.blank(p, pending))
+
+    @property
+    def solved(self) -> jax.Array:
+        return ~self.search.going & (self.search.steps > 0)
+
+    @property
+    def pending(self) -> jax.Array:
+        """Whether the work ran out before the linear solve had ended."""
+        return self.search.going & (self.search.steps < CG_MAX_ITER)
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """What one step hands to the next."""
+
     p: jax.Array
     value: jax.Array
+    information: jax.Array
     gradient: jax.Array
     following: Direction
     calm: jax.Array  # steps in a row whose decrement met `tol`
     converged: jax.Array
     n_iter: jax.Array
+
+
+def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
+    """`jnp.where` for pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def patches_of(problem: Problem) -> PatchGraph:
@@ -73,11 +104,19 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
-def newton_direction(hessian: Hessian, tolerance: float | jax.Array = CG_TOLERANCE) -> Direction:
-    """The step that minimises the quadratic model of `hessian`."""
-    change, solved = hessian.solve(-hessian.gradient, tolerance, CG_MAX_ITER)
+def newton_direction(
+    hessian: Hessian, last: Direction, work: jax.Array, tolerance: float | jax.Array = CG_TOLERANCE
+) -> tuple[Direction, jax.Array]:
+    """The step that minimises the quadratic model of `hessian`, and the `work` that is left.
+
+    If the `last` one is pending, this goes on with it.
+    """
+    search = select(last.pending, last.search, Search.blank(hessian.p, True))
+    limit = jnp.minimum(search.steps + work, CG_MAX_ITER)
+    change, found = hessian.solve(-hessian.gradient, tolerance, limit, search)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
-    return Direction(change, decrement, jnp.abs(hessian.p * change).max(), solved)
+    direction = Direction(change, decrement, jnp.abs(hessian.p * change).max(), found)
+    return direction, work - (found.steps - search.steps) - STEP_WORK
 
 
 def line_search(
@@ -87,7 +126,7 @@ def line_search(
     evaluate: Callable[[jax.Array, jax.Array], Trial],
 ) -> Trial:
     """Halve the step until the value falls. `evaluate` takes its size and the logits it gives."""
-    allowance = 32 * jnp.finfo(start.p.dtype).eps * start.value + noise
+    allowance = 32 * jnp.finfo(start.p.dtype).eps * jnp.abs(start.value) + noise
 
     def attempt(last: Trial) -> Trial:
         e = last.size / 2 * direction.change
@@ -98,46 +137,62 @@ def line_search(
 
     def too_long(last: Trial) -> jax.Array:
         falls = last.value <= start.value - 1e-2 * last.size * direction.decrement + allowance
-        return ~falls & (last.size > SHORTEST_STEP)
+        untried = last.size > start.size
+        return (untried | ~falls) & (last.size > SHORTEST_STEP) & ~direction.pending
 
-    untried = start._replace(size=2 * start.size, value=start.value + jnp.nan)
-    return lax.while_loop(too_long, attempt, untried)
+    return lax.while_loop(too_long, attempt, start._replace(size=2 * start.size))
 
 
-def minimise_average(problem: Problem, tol: jax.Array, max_iter: jax.Array) -> Optimum:
-    """Step until the decrement is below `tol` times the objective and `p` has stopped moving.
+def first_state(p: jax.Array, coefficient: jax.Array) -> State:
+    """A state whose next step is zero, so that the value and the gradient are compiled once."""
+    value, rest = jnp.full((), jnp.inf, p.dtype), Direction.blank(p, pending=False)
+    blanks = jnp.zeros_like(coefficient), jnp.zeros_like(p)
+    return State(p, value, *blanks, rest, jnp.int32(0), jnp.array(False), jnp.int32(-1))
 
-    The loop starts with a step of zero and ends before its last solve, so that the value and the
-    gradient are each compiled once.
-    """
-    patches, noise = patches_of(problem), rounding_noise(problem)
+
+def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
+    """Step until the decrement is below `tol` times the objective and `p` has stopped moving."""
+    patches, rounding = patches_of(problem), rounding_noise(problem)
+    tol, eps = limits.tol, jnp.finfo(state.p.dtype).eps
+    relax = problem.relax if problem.penalty is None else problem.relax_small_entries
 
     def evaluate(size: jax.Array, logits: jax.Array) -> Trial:
-        p = problem.relax(problem.from_logits(logits), size)
+        p = relax(problem.from_logits(logits), size)
         return Trial(size, p, *problem.value(p))
 
-    def unfinished(state: _State) -> jax.Array:
-        return ~state.converged & (state.n_iter < max_iter) & ~jnp.isnan(state.value)
+    def unfinished(state: State) -> jax.Array:
+        return ~state.converged & (state.n_iter < limits.max_iter) & ~jnp.isnan(state.value)
 
-    def advance(state: _State) -> _State:
-        taken, blank = state.following, jnp.zeros_like(problem.coefficient)
-        _, p, value, _ = line_search(
-            Trial(one, state.p, state.value, blank), taken, noise, evaluate
-        )
-        calm = jnp.where(taken.solved & (taken.decrement <= tol * value + noise), state.calm + 1, 0)
-        converged = (calm > 0) & ((taken.movement <= jnp.sqrt(tol) / 2) | (calm >= PATIENCE))
-        state = _State(p, value, problem.gradient(p), taken, calm, converged, state.n_iter + 1)
-        following = lax.cond(
-            unfinished(state),
-            lambda: newton_direction(Hessian(problem, p, value, state.gradient, patches)),
-            lambda: taken,
-        )
-        return state._replace(following=following)
+    def advance(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        old, work = carry
+        taken, extra = old.following, problem.penalty_size(old.p)
+        start = Trial(jnp.ones_like(old.value), old.p, old.value, old.information)
+        _, p, value, information = line_search(start, taken, rounding + 32 * eps * extra, evaluate)
+        size = jnp.abs(value + extra)
+        small = taken.solved & (taken.decrement <= tol * size + rounding)
+        calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
+        converged = small & ((taken.movement <= jnp.sqrt(tol) / 2) | (calm >= PATIENCE))
+        n_iter = old.n_iter + ~taken.pending
+        state = State(p, value, information, problem.gradient(p), taken, calm, converged, n_iter)
 
-    p = floored(problem.labels.start)
-    zeros, one, no = jnp.zeros_like(p), jnp.ones((), p.dtype), jnp.array(False)
-    rest = Direction(zeros, 0 * one, 0 * one, no)
-    first = _State(p, jnp.inf * one, zeros, rest, jnp.int32(0), no, jnp.int32(-1))
-    last = lax.while_loop(unfinished, advance, first)
-    gap = problem.gap(last.p, last.value, last.gradient)
-    return Optimum(last.p, last.value, gap, last.converged, last.n_iter)
+        def solve() -> tuple[Direction, jax.Array]:
+            size = value + problem.penalty_size(p)
+            return newton_direction(Hessian(problem, p, size, state.gradient, patches), taken, work)
+
+        following, work = lax.cond(
+            unfinished(state), solve, lambda: (Direction.blank(p, pending=True), work)
+        )
+        return state._replace(following=following), work
+
+    last, work = lax.while_loop(
+        lambda carry: unfinished(carry[0]) & (carry[1] > 0), advance, (state, limits.work)
+    )
+    return last, optimum_at(problem, last.p, last.value, last.information, last.gradient), work
+
+
+def optimum_at(
+    problem: Problem, p: jax.Array, value: jax.Array, information: jax.Array, gradient: jax.Array
+) -> Optimum:
+    """`p` with its certificate."""
+    gap, multiplier = problem.gap(p, value, gradient), problem.multiplier(p, gradient)
+    return Optimum(p, value, gap, information, multiplier)

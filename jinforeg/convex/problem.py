@@ -1,12 +1,13 @@
-"""Minimise `sum_Q c_Q I_Q` under label terms: the value, the gradient and the certificate."""
+"""Minimise `sum_Q c_Q I_Q` with label terms and a penalty: value, gradient and certificate."""
 
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from jinforeg.convex.constraints import LabelTerms
+from jinforeg.convex.constraints import LabelTerms, Likelihood
 from jinforeg.convex.jaxopt_tools import bisect
+from jinforeg.convex.penalty import Penalty
 from jinforeg.covers.cover import Cover
 from jinforeg.numerics import floored, normalised, ratio
 from jinforeg.objectives.information import information_of_points, log_ratio
@@ -14,24 +15,44 @@ from jinforeg.types import pytree
 
 # The budget's multiplier is sought as a sinh, which reaches 2e8 here and is fine near zero.
 TILT_LIMIT = 20.0
+# Probabilities below this weigh too little for a Newton step to place them.
+NEGLIGIBLE = 1e-4
 
 
 @pytree
 class Problem:
-    """A weighted sum of region information, plus the likelihood term if there is one."""
+    """A weighted sum of region information, plus the likelihood and the penalty, if any."""
 
     cover: Cover
     labels: LabelTerms
     coefficient: jax.Array  # c
     degree: jax.Array  # d = W'c, as a column
+    penalty: Penalty | None = None
 
     @classmethod
-    def weighted(cls, cover: Cover, labels: LabelTerms, coefficient: jax.Array) -> Self:
-        return cls(cover, labels, coefficient, cover.point_sums(coefficient)[:, None])
+    def weighted(
+        cls,
+        cover: Cover,
+        labels: LabelTerms,
+        coefficient: jax.Array,
+        penalty: Penalty | None = None,
+    ) -> Self:
+        return cls(cover, labels, coefficient, cover.point_sums(coefficient)[:, None], penalty)
+
+    def reweighted(self, coefficient: jax.Array) -> Self:
+        return self.weighted(self.cover, self.labels, coefficient, self.penalty)
+
+    @property
+    def terms(self) -> list[Likelihood | Penalty]:
+        """What the objective holds beside the information."""
+        return [term for term in (self.labels.likelihood, self.penalty) if term is not None]
 
     def loss(self, p: jax.Array) -> jax.Array:
-        likelihood = self.labels.likelihood
-        return jnp.zeros((), p.dtype) if likelihood is None else likelihood.value(p)
+        return sum((term.value(p) for term in self.terms), jnp.zeros((), p.dtype))
+
+    def penalty_size(self, p: jax.Array) -> jax.Array | float:
+        """What to add to the objective, to get a size that tolerances can be relative to."""
+        return 0.0 if self.penalty is None else self.penalty.size(p)
 
     def value(self, p: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The objective, and `I_Q` for each region."""
@@ -57,10 +78,14 @@ class Problem:
         )
 
     def metric(self, p: jax.Array) -> jax.Array:
-        """Each point's own curvature for relative changes of `p`, as a positive column."""
+        """Each point's own curvature for relative changes of `p`: positive, often a column."""
         metric = self.degree
         if self.labels.likelihood is not None:
             metric += self.labels.likelihood.stiffness(p)[:, None]
+        if self.penalty is not None:
+            # Where nothing else curves, the slope bounds the step.
+            slope = jnp.abs(self.centred(p, self.penalty.gradient(p)))
+            metric = jnp.where(metric > 0, metric, slope) + self.penalty.stiffness(p)
         return jnp.where(metric > 0, metric, 1)
 
     def relax(self, p: jax.Array, size: jax.Array) -> jax.Array:
@@ -71,6 +96,15 @@ class Problem:
         gradient = self.degree * log_p - pull + self._loss_gradient(p)
         metric = self.metric(p)
         return self.feasible_point(log_p - size * self.centred(p, gradient) / metric, metric)
+
+    def relax_small_entries(self, p: jax.Array, size: jax.Array) -> jax.Array:
+        """`relax` only the entries that Newton steps leave behind: the tiny, or far too low."""
+        relaxed = self.relax(p, size)
+        if self.penalty is None:
+            restored = jnp.where((p < NEGLIGIBLE) | (p < relaxed / 2), relaxed, p)
+        else:  # A penalty can tie all points together, and then their separate moves overshoot.
+            restored = jnp.where(p < NEGLIGIBLE, jnp.clip(relaxed, p / 8, 2 * NEGLIGIBLE), p)
+        return self.feasible_point(jnp.log(restored), self.metric(p))
 
     def feasible_point(self, logits: jax.Array, metric: jax.Array) -> jax.Array:
         """The feasible point nearest to `exp(logits)` in the divergence weighted by `metric`."""
@@ -84,8 +118,7 @@ class Problem:
             return self.from_logits(logits - jnp.sinh(x) * tilt)
 
         def overspent(x: jax.Array) -> jax.Array:
-            excess = ratio((budget.cost * tilted(x)).sum() - budget.limit, budget.limit)
-            return jnp.where(tilt.any(), excess, 0)
+            return jnp.where(tilt.any(), budget.excess(tilted(x)), 0)
 
         return tilted(bisect(overspent, TILT_LIMIT, logits.dtype))
 
@@ -104,23 +137,29 @@ class Problem:
         mean = (normalised(jnp.where(self.labels.free, p, 0)) * values).sum(axis=1, keepdims=True)
         return jnp.where(self.labels.free, values - mean, 0)
 
+    def multiplier(self, p: jax.Array, gradient: jax.Array) -> jax.Array:
+        """The budget's Lagrange multiplier, by least squares. It is negative if less is better."""
+        if self.labels.budget is None:
+            return jnp.zeros((), p.dtype)
+        cost = self.centred(p, self.labels.budget.cost)
+        along = p * cost / self.metric(p)
+        return -ratio((along * self.centred(p, gradient)).sum(), (along * cost).sum())
+
     def gap(self, p: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
         """A bound on `value` minus the optimum: a convex function lies above its tangent."""
         free = self.labels.free
-        size = (jnp.abs(gradient) * p).sum(where=free) + value
+        size = (jnp.abs(gradient) * p).sum(where=free) + value + self.penalty_size(p)
         slack = jnp.zeros_like(value)
         if (budget := self.labels.budget) is not None:
-            cost = self.centred(p, budget.cost)
-            along = p * cost / self.metric(p)
-            multiplier = jnp.maximum(-ratio((along * gradient).sum(), (along * cost).sum()), 0)
+            multiplier = jnp.maximum(self.multiplier(p, gradient), 0)
             gradient += multiplier * budget.cost
             slack = multiplier * jnp.abs(budget.limit - (budget.cost * p).sum())
-        gap = tangent_gap(p, gradient, free) + slack
-        # Leave room for the rounding of these sums. No objective here is negative.
-        return jnp.minimum(gap + 16 * jnp.finfo(p.dtype).eps * size, value)
+        # Leave room for the rounding of these sums.
+        gap = tangent_gap(p, gradient, free) + slack + 16 * jnp.finfo(p.dtype).eps * size
+        return jnp.minimum(gap, value) if self.penalty is None else gap  # Only it can be negative.
 
     def _loss_gradient(self, p: jax.Array) -> jax.Array | float:
-        return 0.0 if self.labels.likelihood is None else self.labels.likelihood.gradient(p)
+        return sum((term.gradient(p) for term in self.terms), 0.0)
 
 
 def tangent_gap(p: jax.Array, gradient: jax.Array, free: jax.Array) -> jax.Array:

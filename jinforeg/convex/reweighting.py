@@ -51,15 +51,15 @@ class ReweightedHessian(Hessian):
         self,
         problem: Problem,
         p: jax.Array,
-        value: jax.Array,
+        size: jax.Array,
         patch: jax.Array,
         model: DualModel,
         tie_break: Problem,
     ) -> None:
         shifted = model.scale * (model.dual + model.weight_change(model.violation))
-        at_new_weights = Problem.weighted(problem.cover, problem.labels, shifted)
+        at_new_weights = problem.reweighted(shifted)
         patches = join_patches(problem.cover, problem.coefficient, patch)
-        super().__init__(problem, p, value, at_new_weights.gradient(p), patches)
+        super().__init__(problem, p, size, at_new_weights.gradient(p), patches)
         # Where the weighted terms are flat the tie-break decides, but rounding would absorb it in
         # their sums. So it is added once they have cancelled.
         self.gradient += self.as_residual(tie_break.information_gradient(p))

@@ -1,9 +1,8 @@
 """`solve`: the optimum of Szummer and Jaakkola's convex problem on a cover."""
 
-import dataclasses
-import functools
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,40 +10,24 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jinforeg.checks import UnreachedWarning, check_choice, forbid_gradient, is_traced, refuse_rows
-from jinforeg.convex.constraints import label_terms, unequal_weights
-from jinforeg.convex.implicit import average_optimum
-from jinforeg.convex.minimax import minimise_maximum
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.chunks import in_chunks, under_jit
+from jinforeg.convex.closures import as_closure
+from jinforeg.convex.constraints import unequal_weights
+from jinforeg.convex.core import Form, Inputs, Solution, Solver, on_rows, solve_points
+from jinforeg.convex.penalty import Penalty
+from jinforeg.convex.phases import METHODS
 from jinforeg.covers.cover import Cover
 from jinforeg.devices import pad_rows, padded_size
 from jinforeg.evidence import as_evidence, has_evidence, require_labels
-from jinforeg.numerics import take
+from jinforeg.numerics import normalised
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.types import Constraint, Criterion, MatrixLike
 
-DEFAULT_MAX_ITER = {"average": 200, "minimax": 1000}
+DEFAULT_MAX_ITER = {"average": 200, "minimax": 1000, "jaxopt": 50_000}
 # A third of what the tie-break costs.
 MINIMAX_TOL = 1e-4
-
-
-class Solution(NamedTuple):
-    """What a solve found, and how far to trust it.
-
-    Attributes:
-        probs: The distribution of each row `(n, K)`.
-        objective: Its value, with the likelihood term and without the minimax tie-break.
-        gap: A bound on `objective` minus the optimum.
-        converged: Whether the stopping rule was met.
-        n_iter: The steps taken.
-        reached: Whether each row is connected to some evidence `(n,)`. Others are uniform.
-    """
-
-    probs: jax.Array
-    objective: jax.Array
-    gap: jax.Array
-    converged: jax.Array
-    n_iter: jax.Array
-    reached: jax.Array
+# It leaves `probs` within 3e-4. A gradient method pays for each further digit.
+JAXOPT_TOL = 1e-5
 
 
 def solve(
@@ -58,6 +41,9 @@ def solve(
     n_classes: int | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
+    penalty: Callable[[jax.Array], ArrayLike] | None = None,
+    solver: Solver = "newton",
+    start: ArrayLike | None = None,
 ) -> Solution:
     """Minimise the information on a cover, subject to the labels (Szummer and Jaakkola).
 
@@ -76,7 +62,11 @@ def solve(
         strength: The weight of the criterion beside the likelihood. Only `"likelihood"` uses it.
         n_classes: `K`, if `y` is a traced label vector or its last class has no label.
         tol: Relative to the objective. The default leaves `probs` within 2e-3 of the optimum.
-        max_iter: The most Newton steps: by default 200, or 1,000 for minimax.
+        max_iter: The most steps: by default 200, or 1,000 for minimax and 50,000 for jaxopt.
+        penalty: A smooth convex function of the probabilities `(n, K)`, which is added to the
+            objective. The solution has gradients in the arrays that it closes over.
+        solver: `"newton"`, or `"jaxopt"` for projected gradient on the average criterion.
+        start: Probabilities to start from `(n, K)`. They need not meet the constraint.
 
     Returns:
         The optimum, with its certificate.
@@ -86,28 +76,73 @@ def solve(
     >>> solution.probs.argmax(axis=1).tolist(), bool(solution.converged)
     ([0, 0, 1, 1], True)
     """
+    settings = criterion, constraint, b, strength, n_classes, tol, max_iter, penalty, solver
+    inputs, form = pose(cover, y, *settings)
+    if start is not None:
+        inputs = inputs._replace(start=start_on_points(cover, start, inputs.evidence.shape[1]))
+    if is_traced(inputs, cover.rows) or under_jit():
+        return on_rows(solve_points(inputs, form), cover.rows.point)
+    with elapsed_time("solve"):
+        solution = on_rows(in_chunks(inputs, form)[0], cover.rows.point)
+    _report(solution, constraint, penalty is not None)
+    return solution
+
+
+def pose(
+    cover: Cover,
+    y: MatrixLike,
+    criterion: Criterion,
+    constraint: Constraint,
+    b: Any,
+    strength: Any,
+    n_classes: int | None,
+    tol: float | None,
+    max_iter: int | None,
+    penalty: Callable | None = None,
+    solver: Solver = "newton",
+) -> tuple[Inputs, Form]:
+    """Check the arguments of `solve`, and sort them into arrays and static choices."""
     check_settings(criterion, constraint, b, strength)
+    check_choice("solver", solver, Solver)
+    if (criterion, solver) not in METHODS:
+        raise ValueError(
+            'A maximum has kinks, where gradient steps stall. For minimax, use solver="newton".'
+        )
     if not isinstance(cover, Cover):
         raise TypeError(f"solve takes a Cover, such as knn_cover(X), not {type(cover).__name__}.")
-    evidence = checked_evidence(y, n_classes, cover.n_rows, constraint)
-    arguments = *labelled_rows(cover, evidence), *numeric_settings(cover, criterion, tol, max_iter)
-    b, strength = (_scalar(value, cover.mass.dtype) for value in (b, strength))
-    if constraint != "likelihood":
-        b = _differentiable_above_zero(b) if is_traced(b) else b
+    evidence, dtype = checked_evidence(y, n_classes, cover.n_rows, constraint), cover.mass.dtype
+    b, strength = (_scalar(value, dtype) for value in (b, strength))
+    if constraint != "likelihood" and is_traced(b):
+        b = _differentiable_above_zero(b)
+    kind = "jaxopt" if solver == "jaxopt" else criterion
+    if tol is None:
+        tol = {"minimax": MINIMAX_TOL, "jaxopt": JAXOPT_TOL}.get(kind, 8 * np.finfo(dtype).eps)
+    max_iter = DEFAULT_MAX_ITER[kind] if max_iter is None else max_iter
+    limits = _scalar(tol, dtype), _scalar(max_iter, np.int32)
+    inputs = Inputs(cover.without_rows(), *_labelled_rows(cover, evidence), b, strength, *limits)
+    if penalty is not None:
+        function = as_closure("penalty", penalty, evidence.shape, dtype)
+        weight: Any = np.ones((), dtype)
+        inputs = inputs._replace(penalty=Penalty(function, cover.rows.point, weight))
+    masses = cover.mass, cover.rows.point
+    massless = is_traced(masses) or not np.take(*map(np.asarray, masses)).all()
+    return inputs, Form(criterion, constraint, solver, massless)
 
-    def run() -> Solution:
-        on_points = solve_points(
-            cover.without_rows(), b, strength, *arguments, criterion, constraint
-        )
-        return on_rows(on_points, cover.rows.point)
 
-    if is_traced(cover, arguments, b, strength):
-        return run()
-    with elapsed_time("solve"):
-        solution = jax.block_until_ready(run())
-    if not is_traced(solution):
-        _report(solution, cover, constraint)
-    return solution
+def start_on_points(cover: Cover, start: Any, n_classes: int) -> Any:
+    """The mean of `start` over the rows of each point."""
+    start = jnp.asarray(start) if is_traced(start) else np.asarray(start, float)
+    if start.shape != (cover.n_rows, n_classes):
+        raise ValueError(f"start must have shape {cover.n_rows, n_classes}, not {start.shape}.")
+    if not is_traced(start):
+        usable = (np.isfinite(start) & (start >= 0)).all(axis=1) & start.any(axis=1)
+        refuse_rows(~usable, "start is not a distribution")
+    return _on_points(start.astype(cover.mass.dtype), cover.rows.point, cover.mass)
+
+
+@jax.jit
+def _on_points(per_row: jax.Array, point: jax.Array, mass: jax.Array) -> jax.Array:
+    return normalised(jax.ops.segment_sum(per_row, point, len(mass)))
 
 
 def check_settings(criterion: Criterion, constraint: Constraint, b: Any, strength: Any) -> None:
@@ -137,7 +172,7 @@ def checked_evidence(y: Any, n_classes: int | None, n_rows: int, constraint: Con
     return forbid_gradient(evidence, f"Labels and sets have no gradient. {remedy}")
 
 
-def labelled_rows(cover: Cover, evidence: Any) -> tuple[Any, Any]:
+def _labelled_rows(cover: Cover, evidence: Any) -> tuple[Any, Any]:
     """The evidence and its points; known evidence is cut down to the rows that have any."""
     if is_traced(evidence):
         return evidence.astype(cover.mass.dtype), cover.rows.point
@@ -145,71 +180,6 @@ def labelled_rows(cover: Cover, evidence: Any) -> tuple[Any, Any]:
     size = padded_size(len(rows), steps_per_doubling=1)
     point = cover.rows.point if is_traced(cover.rows) else np.asarray(cover.rows.point)
     return pad_rows(evidence[rows].astype(cover.mass.dtype), size), point[pad_rows(rows, size)]
-
-
-def numeric_settings(
-    cover: Cover, criterion: Criterion, tol: float | None, max_iter: int | None
-) -> tuple[Any, Any]:
-    """`tol` and `max_iter` with their defaults filled in."""
-    dtype = cover.mass.dtype
-    if tol is None:
-        tol = MINIMAX_TOL if criterion == "minimax" else 8 * float(np.finfo(dtype).eps)
-    max_iter = DEFAULT_MAX_ITER[criterion] if max_iter is None else max_iter
-    return _scalar(tol, dtype), _scalar(max_iter, np.int32)
-
-
-@functools.partial(jax.jit, static_argnames=("criterion", "constraint"))
-def solve_points(
-    cover: Cover,
-    b: jax.Array,
-    strength: jax.Array,
-    evidence: jax.Array,
-    point: jax.Array,
-    tol: jax.Array,
-    max_iter: jax.Array,
-    criterion: Criterion,
-    constraint: Constraint,
-) -> Solution:
-    """The pure core of `solve`, with `probs` and `reached` on the cover's points."""
-    if criterion == "minimax":
-        reason = 'Minimax solutions have no gradient. Use criterion="average".'
-        cover, b, strength, evidence = forbid_gradient((cover, b, strength, evidence), reason)
-    labels = label_terms(cover, evidence, point, constraint, b)
-    coefficient = cover.average_coefficient if criterion == "average" else cover.max_coefficient
-    valid = labels.feasible & jnp.isfinite(coefficient).all()
-    if labels.likelihood is not None:
-        coefficient *= strength
-        valid &= strength > 0
-
-    # Solve in units where coefficients are near one, and leave out regions that no label reaches.
-    coefficient = jnp.where(cover.region_means(labels.reached) > 0, coefficient, 0)
-    unit = jax.lax.stop_gradient(jnp.exp(jnp.log(coefficient).mean(where=coefficient > 0)))
-    unit = jnp.where(unit > 0, unit, 1)
-    coefficient /= unit
-    if labels.likelihood is not None:
-        scaled = dataclasses.replace(labels.likelihood, weight=labels.likelihood.weight / unit)
-        labels = dataclasses.replace(labels, likelihood=scaled)
-    max_iter = jnp.where(valid, max_iter, 0)
-    if criterion == "average":
-        optimum = average_optimum(Problem.weighted(cover, labels, coefficient), tol, max_iter)
-    else:
-        optimum = minimise_maximum(cover, labels, coefficient, tol, max_iter)
-
-    probs = jnp.where(labels.free, optimum.p, labels.start)
-    probs, objective, gap = (
-        jnp.where(valid, value, jnp.nan)
-        for value in (probs, unit * optimum.objective, unit * optimum.gap)
-    )
-    converged = optimum.converged & jnp.isfinite(objective)
-    return Solution(probs, objective, gap, converged, optimum.n_iter, labels.reached)
-
-
-@jax.jit
-def on_rows(solution: Solution, point: jax.Array) -> Solution:
-    """A solution on points, read at the given ones."""
-    return solution._replace(
-        probs=take(solution.probs, point), reached=take(solution.reached, point)
-    )
 
 
 def _scalar(value: Any, dtype: Any) -> Any:
@@ -231,7 +201,7 @@ def _refuse_zero(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return b, db * jnp.where(b > 0, 1, jnp.nan).astype(b.dtype)
 
 
-def _report(solution: Solution, cover: Cover, constraint: Constraint) -> None:
+def _report(solution: Solution, constraint: Constraint, penalised: bool) -> None:
     objective, gap, converged, n_iter, reached = jax.device_get(solution[1:])
     if constraint == "expected" and n_iter == 0 and np.isnan(objective):
         raise ValueError(
@@ -241,5 +211,6 @@ def _report(solution: Solution, cover: Cover, constraint: Constraint) -> None:
     message = f"solve did not converge in {n_iter} iterations; the gap is {gap:.2g}."
     report_convergence(converged, message)
     if not reached.all():
-        message = f"{(~reached).sum()} of {cover.n_rows} rows reach no label and stay uniform."
+        fate = "follow only the penalty" if penalised else "stay uniform"
+        message = f"{(~reached).sum()} of {len(reached)} rows reach no label and {fate}."
         warnings.warn(message, UnreachedWarning, stacklevel=3)

@@ -8,40 +8,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jinforeg.convex.solve import Solution, on_rows, solve_points
+from jinforeg.convex.chunks import compiled, entries, iterations_per_call
+from jinforeg.convex.core import Form, Inputs, Solution, on_rows, resume, saved_size
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.trimming import nearest_first, trimmed
 from jinforeg.devices import on_cpu
 from jinforeg.progress import progress_bar
-from jinforeg.types import Constraint, Criterion
 
 # Memberships times classes in the lanes of one call. A CPU runs them in turn, so this paces the
 # progress bar; an accelerator runs them at once, in about 2 GB.
 CHUNK_WORK = {"cpu": 1 << 20, "accelerator": 1 << 26}
-
-# A small sweep on a CPU spends most of its time compiling, at a fixed cost for each kernel. Sums
-# in one piece make fewer kernels, but would lose digits on a large cover.
-SMALL_POINTS = 1024
-SMALL_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+SHARED, SPLIT = PartitionSpec(), PartitionSpec("lanes")
 
 
 class Task(NamedTuple):
     """What all lanes share."""
 
-    cover: Cover
-    evidence: Any
-    point: Any
-    fold: Any  # per row of `evidence`; a lane hides the rows of its own fold
+    inputs: Inputs  # each lane sets its own `b` and `strength`
+    fold: Any  # per row of the evidence; a lane hides the rows of its own fold
     read: Any  # the points at which solutions are returned
-    tol: Any
-    max_iter: Any
 
 
 class Recipe(NamedTuple):
     """What fixes the compiled program."""
 
-    criterion: Criterion
-    constraint: Constraint
+    form: Form
     reshape: Callable[[Cover, jax.Array], Cover] | None
     score: Callable[[jax.Array], Any] | None
     keep_probs: bool
@@ -62,7 +53,7 @@ def run_lanes(
     lanes = [axis.ravel() for axis in np.meshgrid(*settings, indexing="ij")]
     n_lanes, n_devices = len(lanes[0]), 1 if mesh is None else mesh.size
     in_turn = on_cpu(mesh)
-    work = task.cover.weight.size * task.evidence.shape[1]
+    work = entries(task.inputs)
     most = max(CHUNK_WORK["cpu" if in_turn else "accelerator"] // work, 1)
     n_chunks = min(max(-(-n_lanes // most), -(-n_devices // len(sizes))), n_lanes)
     # A group is one size and one chunk of lanes. Short ones repeat their last lane or group.
@@ -72,17 +63,27 @@ def run_lanes(
     wanted = 1 << (-(-n_groups // n_devices) - 1).bit_length()
     calls = _filled(n_groups, n_devices * (1 if in_turn else min(wanted, most // chunks.shape[1])))
     if recipe.reshape is not None:
-        task = task._replace(cover=nearest_first(task.cover))
-    mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("lanes",))
-    task = jax.device_put(jax.device_get(task), mesh and NamedSharding(mesh, PartitionSpec()))
+        task = task._replace(inputs=task.inputs._replace(cover=nearest_first(task.inputs.cover)))
+    solve = compiled(solve_groups, ("recipe", "in_turn", "mesh"), task.inputs, in_turn)
+    shape = calls.shape[1], chunks.shape[1], saved_size(task.inputs, recipe.form)
+    allowed = iterations_per_call(work, in_turn, shape[0] * shape[1] // n_devices)
 
     results = None
-    solve = _solve_small if in_turn and len(task.cover.mass) <= SMALL_POINTS else _solve_large
-    with progress_bar(len(calls), "sweep") as bar:
+    mesh = None if mesh is None else Mesh(mesh.devices.ravel(), ("lanes",))
+    # This replaces any mesh that the caller has set, whose axes would clash with ours.
+    with jax.set_mesh(mesh), progress_bar(len(calls), "sweep") as bar:
+        shared, split = (mesh and NamedSharding(mesh, spec) for spec in (SHARED, SPLIT))
+        task = jax.device_put(jax.device_get(task), shared)
+        blank = jax.device_put(np.zeros(shape, task.inputs.cover.mass.dtype), split)
         for groups in calls:
             size, chunk = np.divmod(groups, len(chunks))
             group_lanes = [axis[chunks[chunk]] for axis in lanes]
-            part = solve(task, sizes[size], group_lanes, recipe, in_turn, mesh)
+            saved, paused = blank, True
+            while np.any(paused):
+                (part, paused), saved = solve(
+                    task, allowed, sizes[size], group_lanes, saved, recipe, in_turn, mesh
+                )
+                paused = np.asarray(paused)
             if results is None:
                 results = jax.tree.map(
                     lambda x: np.empty((len(sizes), n_lanes, *x.shape[2:]), x.dtype), part
@@ -94,48 +95,49 @@ def run_lanes(
 
 
 def solve_groups(
-    task: Task, sizes: jax.Array, lanes: Any, recipe: Recipe, in_turn: bool, mesh: Mesh | None
+    task: Task,
+    work: jax.Array,
+    sizes: jax.Array,
+    lanes: Any,
+    saved: jax.Array,
+    recipe: Recipe,
+    in_turn: bool,
+    mesh: Mesh | None,
 ) -> Any:
-    """For each group, reshape the cover once, and solve the group's lanes on it."""
+    """For each group, reshape the cover once, and `resume` the group's lanes on it."""
 
-    def group(task: Task, size: jax.Array, lanes: Any) -> Any:
-        cover = task.cover
+    def group(task: Task, work: jax.Array, size: jax.Array, *lanes: Any) -> Any:
+        inputs = task.inputs
         if recipe.reshape is not None:
-            cover = trimmed(recipe.reshape(cover, size))
+            inputs = inputs._replace(cover=trimmed(recipe.reshape(inputs.cover, size)))
 
         def lane(setting: Any) -> Any:
-            b, strength, fold = setting
-            evidence = task.evidence * (task.fold != fold)[:, None]
-            arguments = evidence, task.point, task.tol, task.max_iter
-            found = solve_points(
-                cover, b, strength, *arguments, recipe.criterion, recipe.constraint
-            )
+            (b, strength, fold), saved = setting
+            evidence = inputs.evidence * (task.fold != fold)[:, None]
+            own = inputs._replace(evidence=evidence, b=b, strength=strength)
+            found, saved, paused = resume(own, saved, work, recipe.form)
             found = on_rows(found, task.read)
             score = None if recipe.score is None else recipe.score(found.probs)
-            return found if recipe.keep_probs else found._replace(probs=None, reached=None), score
+            if not recipe.keep_probs:
+                found = found._replace(probs=None, reached=None)
+            return ((found, score), paused), saved
 
         # Batched lanes all wait for the slowest, which only pays on an accelerator.
         return jax.lax.map(lane, lanes) if in_turn else jax.vmap(lane)(lanes)
 
-    def on_one_device(task: Task, *groups: Any) -> Any:
+    def on_one_device(task: Task, work: jax.Array, *groups: Any) -> Any:
         if in_turn:
-            only = group(task, *jax.tree.map(lambda x: x[0], groups))
-            results = jax.tree.map(lambda x: x[None], only)
+            only = group(task, work, *jax.tree.map(lambda x: x[0], groups))
+            results, saved = jax.tree.map(lambda x: x[None], only)
         else:
-            results = jax.vmap(functools.partial(group, task))(*groups)
-        return results if mesh is None else jax.lax.all_gather(results, "lanes", tiled=True)
+            results, saved = jax.vmap(functools.partial(group, task, work))(*groups)
+        return results if mesh is None else jax.lax.all_gather(results, "lanes", tiled=True), saved
 
     if mesh is None:
-        return on_one_device(task, sizes, lanes)
-    shared, split = PartitionSpec(), PartitionSpec("lanes")
-    spread = jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=(shared, split, split), out_specs=shared, check_vma=False
-    )
-    return spread(task, sizes, lanes)
-
-
-_compiled = functools.partial(jax.jit, solve_groups, static_argnames=("recipe", "in_turn", "mesh"))
-_solve_large, _solve_small = _compiled(), _compiled(compiler_options=SMALL_OPTIONS)
+        return on_one_device(task, work, sizes, lanes, saved)
+    specs: Any = {"in_specs": (SHARED, SHARED, SPLIT, SPLIT, SPLIT), "out_specs": (SHARED, SPLIT)}
+    spread = jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)
+    return spread(task, work, sizes, lanes, saved)
 
 
 def _filled(count: int, width: int) -> np.ndarray:

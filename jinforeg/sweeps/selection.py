@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jinforeg.convex.solve import checked_evidence, labelled_rows, numeric_settings
+from jinforeg.convex.solve import pose
 from jinforeg.covers.cover import Cover
 from jinforeg.evidence import has_evidence
 from jinforeg.mixture.folds import label_folds
@@ -80,8 +80,8 @@ def cross_validate_sweep(
     1.0
     """
     grid = make_grid(X, b, radius, k, strength, criterion, constraint)
-    cover = grid.cover
-    evidence, point = labelled_rows(cover, checked_evidence(y, n_classes, cover.n_rows, constraint))
+    inputs, form = pose(grid.cover, y, criterion, constraint, 0.0, 1.0, n_classes, None, None)
+    evidence, point = inputs.evidence, inputs.point
     rows = np.flatnonzero(has_evidence(evidence))
     rows = rows[np.argsort(point[rows], kind="stable")]
     fold = np.full(len(point), -1, np.int32)
@@ -90,9 +90,7 @@ def cross_validate_sweep(
     if fold.max() < 1:
         raise ValueError("Cross-validation needs two folds or more, and two labels of a class.")
 
-    limits = numeric_settings(cover, criterion, None, None)
-    task = Task(cover.without_rows(), evidence, point, fold, point, *limits)
-    recipe = Recipe(criterion, constraint, grid.reshape, None, True)
+    task, recipe = Task(inputs, fold, point), Recipe(form, grid.reshape, None, True)
     settings = grid.b, grid.strength, np.arange(fold.max() + 1, dtype=np.int32)
     solutions, _ = run_lanes(task, recipe, grid.sizes, settings, mesh)
     warn_of_failures(np.asarray(solutions.converged))

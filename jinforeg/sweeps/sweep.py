@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jinforeg.checks import is_traced
-from jinforeg.convex.solve import check_settings, checked_evidence, labelled_rows, numeric_settings
+from jinforeg.convex.solve import check_settings, pose
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.knn import knn_cover
 from jinforeg.covers.points import metric_points
@@ -107,18 +107,18 @@ def sweep(
     """
     grid = make_grid(X, b, radius, k, strength, criterion, constraint)
     cover = grid.cover
-    evidence = checked_evidence(y, n_classes, cover.n_rows, constraint)
-    kept = evidence.size * len(grid.sizes) * len(grid.b) * len(grid.strength)
+    inputs, form = pose(cover, y, criterion, constraint, 0.0, 1.0, n_classes, tol, max_iter)
+    kept = (
+        cover.n_rows * inputs.evidence.shape[1] * len(grid.sizes) * len(grid.b) * len(grid.strength)
+    )
     if keep_probs and kept > MAX_KEPT_PROBABILITIES:
         raise ValueError(
             f"This sweep would return {kept:,} probabilities; the limit is "
             f"{MAX_KEPT_PROBABILITIES:,}. Pass a score function and keep_probs=False."
         )
-    evidence, point = labelled_rows(cover, evidence)
-    never_hidden = np.ones(len(point), np.int32)
-    limits = numeric_settings(cover, criterion, tol, max_iter)
-    task = Task(cover.without_rows(), evidence, point, never_hidden, cover.rows.point, *limits)
-    recipe = Recipe(criterion, constraint, grid.reshape, score, keep_probs)
+    never_hidden = np.ones(len(inputs.point), np.int32)
+    task = Task(inputs, never_hidden, cover.rows.point)
+    recipe = Recipe(form, grid.reshape, score, keep_probs)
     settings = grid.b, grid.strength, np.zeros(1, np.int32)
     solution, scores = jax.tree.map(
         lambda result: grid.arranged(result[:, :, :, 0]),

@@ -181,7 +181,7 @@ def test_order_scale_and_class_names_change_nothing_and_do_not_recompile(compila
         ).probs
         np.testing.assert_allclose(np.asarray(probs)[:, ::-1], expected[order], atol=1e-4)
     jr.solve(jr.knn_cover(X[:-3], 8), y[:-3], b=0.2)
-    assert "jit(solve_points)" not in compilations
+    assert "jit(resume)" not in compilations
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

@@ -1,0 +1,202 @@
+"""The pure core of `solve`: pose the problem on the cover's points, and run a solver on it."""
+
+import dataclasses
+import functools
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jinforeg.checks import forbid_gradient
+from jinforeg.convex.constraints import label_terms
+from jinforeg.convex.implicit import differentiable
+from jinforeg.convex.massless import place_massless
+from jinforeg.convex.newton import Limits
+from jinforeg.convex.penalty import Penalty
+from jinforeg.convex.phases import METHODS, Progress, run_phases
+from jinforeg.convex.problem import Problem
+from jinforeg.covers.cover import Cover
+from jinforeg.numerics import floored, take
+from jinforeg.types import Constraint, Criterion
+
+Solver = Literal["newton", "jaxopt"]
+
+# A given start has at least this much of each class somewhere in each component, and this much
+# everywhere. A class that had all but vanished would weigh too little to be brought back.
+LEAST_PEAK, LEAST_START = 1e-3, 1e-9
+UNLIMITED_WORK = 1 << 30
+
+
+class Solution(NamedTuple):
+    """What a solve found, and how far to trust it.
+
+    Attributes:
+        probs: The distribution of each row `(n, K)`.
+        objective: Its value, with the likelihood and the penalty, without the minimax tie-break.
+        gap: A bound on `objective` minus the optimum.
+        converged: Whether the stopping rule was met.
+        n_iter: The steps taken.
+        reached: Whether each row is connected to some evidence `(n,)`. Others are uniform, unless
+            a penalty moves them.
+    """
+
+    probs: jax.Array
+    objective: jax.Array
+    gap: jax.Array
+    converged: jax.Array
+    n_iter: jax.Array
+    reached: jax.Array
+
+
+class Form(NamedTuple):
+    """The choices that fix the compiled program."""
+
+    criterion: Criterion
+    constraint: Constraint
+    solver: Solver
+    massless: bool  # whether some rows may have no mass
+
+    @property
+    def method(self) -> ModuleType:
+        return METHODS[self.criterion, self.solver]
+
+
+class Inputs(NamedTuple):
+    """The arrays of one solve."""
+
+    cover: Cover  # without its rows
+    evidence: Any
+    point: Any  # of each row of `evidence`
+    b: Any
+    strength: Any
+    tol: Any
+    max_iter: Any
+    penalty: Penalty | None = None
+    start: Any = None  # per point; a row of zeros takes the default
+
+
+@functools.partial(jax.jit, static_argnames="form")
+def solve_points(inputs: Inputs, form: Form) -> Solution:
+    """The solution on the cover's points, in one call that can be differentiated."""
+    return _solve(inputs, form, _blank(inputs, form), jnp.int32(UNLIMITED_WORK))[0]
+
+
+def resume(
+    inputs: Inputs, saved: jax.Array, work: jax.Array, form: Form
+) -> tuple[Solution, Any, Any]:
+    """Go on from `saved` for a bounded amount of `work`.
+
+    Returns the solution so far, what to go on from, and whether more work would change it. The
+    first call takes zeros of `saved_size`. One flat array is far cheaper to pass than its parts.
+    """
+    progress = ravel_pytree(_blank(inputs, form))[1](saved)
+    solution, progress, paused = _solve(inputs, form, progress, work)
+    return solution, ravel_pytree(progress)[0], paused
+
+
+def saved_size(inputs: Inputs, form: Form) -> int:
+    """The length of the array that `resume` takes."""
+    cover, n_classes = inputs.cover, inputs.evidence.shape[1]
+    return _saved_size(len(cover.mass), n_classes, len(cover.variance), form.method)
+
+
+@jax.jit
+def on_rows(solution: Solution, point: jax.Array) -> Solution:
+    """A solution on points, read at the given ones."""
+    return solution._replace(
+        probs=take(solution.probs, point), reached=take(solution.reached, point)
+    )
+
+
+@functools.lru_cache
+def _saved_size(n_points: int, n_classes: int, n_regions: int, method: ModuleType) -> int:
+    shapes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((n_points, n_classes), (n_regions,)))
+    blank = jax.eval_shape(functools.partial(Progress.blank, method), *shapes)
+    return sum(leaf.size for leaf in jax.tree.leaves(blank))
+
+
+def _blank(inputs: Inputs, form: Form) -> Progress:
+    mass = inputs.cover.mass
+    p = jnp.zeros((len(mass), inputs.evidence.shape[1]), mass.dtype)
+    return Progress.blank(form.method, p, inputs.cover.variance)
+
+
+def _solve(
+    inputs: Inputs, form: Form, progress: Progress, work: jax.Array
+) -> tuple[Solution, Progress, jax.Array]:
+    start, tol = lax.stop_gradient((inputs.start, inputs.tol))
+    inputs = inputs._replace(start=None, tol=None)
+    if form.criterion == "minimax":
+        reason = 'Minimax solutions have no gradient. Use criterion="average".'
+        inputs = forbid_gradient(inputs, reason)
+    problem, unit, valid = _posed(inputs, form)
+    labels, fixed = problem.labels, lax.stop_gradient(problem)
+    if start is not None:
+        valid &= (start >= 0).all() & jnp.isfinite(start).all()
+
+    limits = Limits(tol, jnp.where(valid, inputs.max_iter, 0), work)
+    progress, found, paused = run_phases(form.method, fixed, _start(fixed, start), progress, limits)
+    p, objective, converged = found.p, found.objective, progress.state.converged
+    # Until the end, the caps on the weights hide a part of the objective.
+    combine = jnp.sum if form.criterion == "average" else jnp.max
+    weights = fixed.coefficient, jnp.minimum(fixed.coefficient, progress.relaxation.cap)
+    true, capped = (combine(weight * found.information) for weight in weights)
+    hidden = jnp.where(converged, 0, true - capped)
+    if form.criterion == "average":
+        multiple = inputs.strength / unit if labels.likelihood is not None else 1 / unit
+        relaxed = progress.relaxation.of(problem)
+        p, objective = differentiable(
+            relaxed, p, objective, converged, multiple if form.massless else None
+        )
+
+    probs, reached = jnp.where(labels.free, p, labels.start), labels.reached
+    if form.massless:
+        probs, placed = place_massless(problem, probs)
+        reached |= placed
+    probs, objective, gap = (
+        jnp.where(valid, value, jnp.nan)
+        for value in (probs, unit * (objective + hidden), unit * (found.gap + hidden))
+    )
+    converged &= jnp.isfinite(objective)
+    return Solution(probs, objective, gap, converged, progress.n_iter, reached), progress, paused
+
+
+def _posed(inputs: Inputs, form: Form) -> tuple[Problem, jax.Array, jax.Array]:
+    """The problem in units where coefficients are near one, that unit, and whether it is valid."""
+    cover, penalty = inputs.cover, inputs.penalty
+    penalised = None if penalty is None else penalty.point
+    labels = label_terms(cover, inputs.evidence, inputs.point, form.constraint, inputs.b, penalised)
+    average = form.criterion == "average"
+    coefficient = cover.average_coefficient if average else cover.max_coefficient
+    valid = labels.feasible & jnp.isfinite(coefficient).all()
+    if labels.likelihood is not None:
+        coefficient *= inputs.strength
+        valid &= inputs.strength > 0
+    if penalty is None:  # Then nothing moves the regions that no label reaches.
+        coefficient = jnp.where(cover.region_means(labels.reached) > 0, coefficient, 0)
+
+    unit = jnp.exp(jnp.log(lax.stop_gradient(coefficient)).mean(where=coefficient > 0))
+    unit = jnp.where(unit > 0, unit, 1)
+    likelihood, penalty = (
+        None if term is None else dataclasses.replace(term, weight=term.weight / unit)
+        for term in (labels.likelihood, penalty)
+    )
+    labels = dataclasses.replace(labels, likelihood=likelihood)
+    return Problem.weighted(cover, labels, coefficient / unit, penalty), unit, valid
+
+
+def _start(problem: Problem, given: jax.Array | None) -> jax.Array:
+    """The default start, or the given one with its labelled rows set right."""
+    default = floored(problem.labels.start)
+    if given is None:
+        return default
+    component = problem.cover.component
+    peak = take(jax.ops.segment_max(given, component, len(given)), component)
+    lifted = given + jnp.maximum(LEAST_PEAK - peak, LEAST_START)
+    return jnp.where(
+        given.any(axis=1, keepdims=True), problem.from_logits(jnp.log(lifted)), default
+    )

@@ -1,0 +1,126 @@
+"""Solve a problem through a short sequence of easier ones, each from the last one's optimum.
+
+Stiff regions. Where density varies widely, some regions weigh so much that their points agree to
+the last digit, and the rounding of their terms hides the forces that move them together. So the
+weights start under a cap. After each phase, a capped region whose points still differ gets the
+weight that will bring them together, or its true weight if that is less.
+
+The budget. The solvers spend the budget of `"expected"` exactly, as every optimum without a penalty
+does. With one, the budget is dropped if its multiplier ends negative, and restored if overspent.
+"""
+
+import dataclasses
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinforeg.convex import first_order, minimax, newton
+from jinforeg.convex.newton import Limits, Optimum, select
+from jinforeg.convex.problem import Problem
+
+# The first cap is this over the precision, times the least weight.
+FIRST_CAP = 1e-3
+# The root information, in rounding errors, that a capped region may keep.
+RIGID = 16.0
+# A start this near the budget's limit is taken to lie on it.
+ON_LIMIT = 1e-3
+
+METHODS: dict[tuple[str, str], ModuleType] = {
+    ("average", "newton"): newton,
+    ("average", "jaxopt"): first_order,
+    ("minimax", "newton"): minimax,
+}
+
+
+class Relaxation(NamedTuple):
+    """How one phase's problem differs from the true one."""
+
+    cap: jax.Array  # per region
+    binding: jax.Array  # whether the budget is kept
+    restored: jax.Array  # whether it has been dropped and found necessary
+
+    def of(self, problem: Problem) -> Problem:
+        labels = problem.labels
+        if problem.penalty is not None:
+            budget = jax.tree.map(lambda x: x * self.binding, labels.budget)
+            problem = dataclasses.replace(
+                problem, labels=dataclasses.replace(labels, budget=budget)
+            )
+        return problem.reweighted(
+            jnp.where(problem.coefficient > self.cap, self.cap, problem.coefficient)
+        )
+
+
+class Progress(NamedTuple):
+    """All that a solve needs to go on. Zeros throughout stand for one that has not begun."""
+
+    begun: jax.Array
+    relaxation: Relaxation
+    state: Any  # the method's own
+    earlier_steps: jax.Array  # those of the phases before
+
+    @classmethod
+    def blank(cls, method: ModuleType, p: jax.Array, coefficient: jax.Array) -> "Progress":
+        no = jnp.array(False)
+        state = method.first_state(p, coefficient)
+        return cls(no, Relaxation(jnp.zeros_like(coefficient), no, no), state, jnp.int32(0))
+
+    @property
+    def n_iter(self) -> jax.Array:
+        return self.earlier_steps + jnp.maximum(self.state.n_iter, 0)
+
+
+def run_phases(
+    method: ModuleType, problem: Problem, start: jax.Array, progress: Progress, limits: Limits
+) -> tuple[Progress, Optimum, jax.Array]:
+    """Go on until a limit is met. Also returns whether it was only the work that ran out."""
+    first = Progress.blank(method, start, problem.coefficient)
+    first = first._replace(begun=jnp.array(True), relaxation=_first_relaxation(problem, start))
+
+    def phase(carry: tuple) -> tuple:
+        old, _, work, _ = carry
+        left = Limits(limits.tol, limits.max_iter - old.earlier_steps, work)
+        state, found, work = method.minimise(old.relaxation.of(problem), old.state, left)
+        relaxation, changed = _revised(problem, old.relaxation, found)
+        new = old._replace(state=state)
+        restart = method.first_state(state.p, problem.coefficient)
+        again = state.converged & changed
+        new = select(again, Progress(new.begun, relaxation, restart, new.n_iter), new)
+        return new, found, work, again & (work > 0) & (new.n_iter < limits.max_iter)
+
+    zero = jnp.zeros((), start.dtype)
+    nothing = Optimum(start, zero, zero, problem.coefficient, zero)
+    carry = select(progress.begun, progress, first), nothing, limits.work, jnp.array(True)
+    progress, found, work, _ = lax.while_loop(lambda carry: carry[3], phase, carry)
+    paused = (work <= 0) & (progress.n_iter < limits.max_iter) & ~progress.state.converged
+    return progress, found, paused
+
+
+def _first_relaxation(problem: Problem, start: jax.Array) -> Relaxation:
+    coefficient, labels = problem.coefficient, problem.labels
+    least = coefficient.min(where=coefficient > 0, initial=jnp.inf)
+    if labels.likelihood is not None:
+        least = jnp.minimum(least, labels.likelihood.weight.max())
+    cap = jnp.full_like(coefficient, FIRST_CAP / jnp.finfo(start.dtype).eps * least)
+    binding = jnp.array(True)
+    if problem.penalty is not None and labels.budget is not None:
+        binding = labels.budget.excess(start) >= -ON_LIMIT
+    return Relaxation(cap, binding, jnp.array(False))
+
+
+def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxation, jax.Array]:
+    """The next phase's relaxation, and whether it differs."""
+    # The force through a region is its weight times this spread, and hardly depends on the weight.
+    spread = jnp.sqrt(found.information) / (RIGID * jnp.finfo(found.p.dtype).eps)
+    capped = problem.coefficient > old.cap
+    loose = (capped & (spread > 1)).any()
+    cap = jnp.where(capped & loose, old.cap * jnp.maximum(2 * spread, 1), old.cap)
+    if problem.penalty is None or (budget := problem.labels.budget) is None:
+        return old._replace(cap=cap), loose
+    drop = old.binding & ~old.restored & (found.multiplier < 0) & ~loose
+    restore = ~old.binding & (budget.excess(found.p) > 0) & ~loose
+    binding, restored = (old.binding & ~drop) | restore, (old.restored | restore) & ~loose
+    return Relaxation(cap, binding, restored), loose | drop | restore
