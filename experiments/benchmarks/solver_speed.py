@@ -1,13 +1,18 @@
 """`solve` and `sweep` beside CVXPY with Clarabel, and the sparse product beside its floor.
 
-python -m experiments.benchmarks.solver_speed FOLDER [--parts cvxpy minimax sweep large bandwidth]
+python -m experiments.benchmarks.solver_speed FOLDER [--parts cvxpy penalty ...]
 """
 
+import os
+import signal
+import threading
+import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,6 +71,79 @@ def cvxpy(_: Path) -> None:
 
     for name, case in cases.items():
         compare(name, *case)
+
+
+def penalty(_: Path) -> None:
+    (X, y), shares, weight = moons(300), np.array([0.7, 0.3]), 10.0
+    cover, evidence, distances = jr.knn_cover(X), jr.as_evidence(y), cdist(X, X)
+    reference = ReferenceCover.around(X, distances <= np.sort(distances, axis=1)[:, [10]])
+
+    def off_shares(p: Any) -> Any:
+        return weight * ((p.mean(axis=0) - shares) ** 2).sum()
+
+    def for_cvxpy(p: cp.Variable) -> cp.Expression:
+        return weight * cp.sum_squares(cp.mean(p, axis=0) - shares)
+
+    def compare(constraint: str, solver: str) -> None:
+        options = {"constraint": constraint, "b": NOISE}
+        exact = solve_with_cvxpy(reference, evidence, own_term=for_cvxpy, **options)
+        theirs = usual_time(
+            lambda: solve_with_cvxpy(reference, evidence, own_term=for_cvxpy, **options), 1.0
+        )
+        options |= {"penalty": off_shares, "solver": solver}
+        first, found = timed(lambda: solved(cover, y, **options))
+        eager = usual_time(lambda: solved(cover, y, **options), 1.0)
+        jitted, placed = jax.jit(lambda c: jr.solve(c, y, **options)), jax.device_put(cover)
+        jitted(placed)
+        ours = usual_time(lambda: jax.block_until_ready(jitted(placed)), 1.0)
+        value, optimum = (
+            objective(reference, p, evidence, constraint=constraint) + off_shares(np.float64(p))
+            for p in (found.probs, exact)
+        )
+        print(
+            f"{constraint}, {solver}: first {first:.2f} s, again {1e3 * eager:.1f} ms "
+            f"({theirs / eager:.0f}x), under jit {1e3 * ours:.1f} ms ({theirs / ours:.0f}x), "
+            f"CVXPY {1e3 * theirs:.0f} ms; probs within {abs(found.probs - exact).max():.0e}, "
+            f"objective within {abs(value / optimum - 1):.0e}; {found.n_iter} steps, and "
+            f"{solved(cover, y, start=exact, **options).n_iter} from CVXPY's optimum"
+        )
+
+    for solver in ("newton", "jaxopt"):
+        compare("fixed", solver)
+
+
+def first_call(_: Path) -> None:
+    for criterion in ("average", "minimax"):
+        for constraint in ("fixed", "expected", "likelihood"):
+            in_new_process(first_solve, {"criterion": criterion, "constraint": constraint})
+
+
+def first_solve(options: dict[str, str]) -> None:
+    X, y = moons(1000)
+    cover = jr.knn_cover(X)
+    first = timed(lambda: solved(cover, y, **options))[0]
+    again = usual_time(lambda: solved(cover, y, **options), 0.5)
+    print(f"{', '.join(options.values())}: first {first:.2f} s, again {1e3 * again:.1f} ms")
+
+
+def interrupt(_: Path) -> None:
+    """This process sends itself Ctrl-C one second into a long call."""
+    X, y = moons(70_000)
+    cover, options = jr.knn_cover(X), {"b": NOISE, "criterion": "minimax", "tol": 0.0}
+    for run in (jr.solve, jr.sweep):
+        with warnings.catch_warnings(action="ignore"):
+            run(cover, y, max_iter=0, **options)
+            sent = time.perf_counter() + 1
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                run(cover, y, **options)
+            except KeyboardInterrupt:
+                stopped = time.perf_counter() - sent
+            jax.block_until_ready(run(cover, y, max_iter=0, **options))
+        ready = time.perf_counter() - sent
+        print(
+            f"{run.__name__}: stopped after {stopped:.2f} s; the next call ended at {ready:.2f} s"
+        )
 
 
 def minimax(folder: Path) -> None:
@@ -169,7 +247,10 @@ def per_step(run: Any, steps: int) -> float:
     return (long - short) / steps
 
 
-PARTS = {part.__name__: part for part in (cvxpy, minimax, sweep, large, bandwidth)}
+PARTS = {
+    part.__name__: part
+    for part in (cvxpy, penalty, first_call, interrupt, minimax, sweep, large, bandwidth)
+}
 
 
 def run_part(name: str, folder: Path) -> None:

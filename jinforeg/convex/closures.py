@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal, Var
 
 from jinforeg.types import pytree
 
@@ -29,7 +30,7 @@ class Closure:
     program: _Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, x)[0].astype(x.dtype)
+        return jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, x)[0].astype(x.dtype)
 
 
 def as_closure(name: str, function: Callable, shape: tuple[int, ...], dtype: Any) -> Closure:
@@ -43,7 +44,23 @@ def as_closure(name: str, function: Callable, shape: tuple[int, ...], dtype: Any
     if getattr(result, "shape", None) != () or jnp.issubdtype(result.dtype, jnp.complexfloating):
         raise ValueError(f"{name} must return one real number, not {result}.")
     constants = [c if isinstance(c, jax.Array) else np.asarray(c) for c in traced.consts]
-    return Closure(constants, _Program(traced.jaxpr, _equations(traced.jaxpr)))
+    jaxpr, numbers = _without_numbers(traced.jaxpr)
+    return Closure(constants + numbers, _Program(jaxpr, _equations(jaxpr)))
+
+
+def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """`jaxpr` with its floats as further inputs, so that a new weight needs no new program."""
+    numbers: dict[Any, np.ndarray] = {}
+
+    def lifted(atom: Any) -> Any:
+        if not isinstance(atom, Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):
+            return atom
+        numbers[variable := Var(atom.aval)] = np.asarray(atom.val, atom.aval.dtype)
+        return variable
+
+    equations = [e.replace(invars=list(map(lifted, e.invars))) for e in jaxpr.eqns]
+    inputs = [*jaxpr.constvars, *numbers, *jaxpr.invars]
+    return jaxpr.replace(constvars=[], invars=inputs, eqns=equations), list(numbers.values())
 
 
 def _equations(jaxpr: Any) -> Hashable:
@@ -51,7 +68,7 @@ def _equations(jaxpr: Any) -> Hashable:
     number: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:
-        if hasattr(atom, "val"):
+        if isinstance(atom, Literal):
             return _contents(atom.val)
         return number.setdefault(atom, len(number)), atom.aval
 

@@ -25,9 +25,9 @@ from jinforeg.types import Constraint, Criterion
 
 Solver = Literal["newton", "jaxopt"]
 
-# A given start has at least this much of each class somewhere in each component, and this much
-# everywhere. A class that had all but vanished would weigh too little to be brought back.
-LEAST_PEAK, LEAST_START = 1e-3, 1e-9
+# Probabilities that have all but vanished weigh too little for a solver to bring them back. In a
+# given start, zeros are lifted to this, and so is a class that is below it throughout a component.
+LEAST_START = 1e-3
 UNLIMITED_WORK = 1 << 30
 
 
@@ -141,12 +141,11 @@ def _solve(
     limits = Limits(tol, jnp.where(valid, inputs.max_iter, 0), work)
     progress, found, paused = run_phases(form.method, fixed, _start(fixed, start), progress, limits)
     p, objective, converged = found.p, found.objective, progress.state.converged
-    # Until the end, the caps on the weights hide a part of the objective.
-    combine = jnp.sum if form.criterion == "average" else jnp.max
-    weights = fixed.coefficient, jnp.minimum(fixed.coefficient, progress.relaxation.cap)
-    true, capped = (combine(weight * found.information) for weight in weights)
-    hidden = jnp.where(converged, 0, true - capped)
+    hidden: Any = 0
     if form.criterion == "average":
+        # Until the end, the caps on the weights hide a part of the objective.
+        above = jnp.maximum(fixed.coefficient - progress.relaxation.cap, 0)
+        hidden = jnp.where(converged, 0, (above * found.information).sum())
         multiple = inputs.strength / unit if labels.likelihood is not None else 1 / unit
         relaxed = progress.relaxation.of(problem)
         p, objective = differentiable(
@@ -195,8 +194,9 @@ def _start(problem: Problem, given: jax.Array | None) -> jax.Array:
     if given is None:
         return default
     component = problem.cover.component
-    peak = take(jax.ops.segment_max(given, component, len(given)), component)
-    lifted = given + jnp.maximum(LEAST_PEAK - peak, LEAST_START)
+    peak = take(jax.ops.segment_max(given * problem.labels.free, component, len(given)), component)
+    zero = given < jnp.finfo(given.dtype).eps ** 2
+    lifted = jnp.where(zero, LEAST_START, given + jnp.maximum(LEAST_START - peak, 0))
     return jnp.where(
         given.any(axis=1, keepdims=True), problem.from_logits(jnp.log(lifted)), default
     )

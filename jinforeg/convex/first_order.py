@@ -38,6 +38,11 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     return State(Descent.at(p), Direction.blank(p, pending=False), jnp.array(False), jnp.int32(-1))
 
 
+def restarted(state: State) -> State:
+    """The first state for a slightly different problem."""
+    return first_state(state.p, state.p)
+
+
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
     """Descend until Newton's model puts `p` and the objective within the tolerance."""
     labels, patches = problem.labels, newton.patches_of(problem)
@@ -65,7 +70,10 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
 
         def measure() -> tuple[Direction, jax.Array]:
             hessian = Hessian(problem, new.p, size, problem.gradient(new.p), patches)
-            return newton.newton_direction(hessian, old.error, work, CG_TOLERANCE)
+            error, left = newton.newton_direction(hessian, old.error, work, CG_TOLERANCE)
+            # Newton's model understates how far a tiny probability has to grow.
+            growth = (-hessian.gradient / hessian.metric).max()
+            return error._replace(movement=jnp.where(growth > 1, 1, error.movement)), left
 
         slow = jnp.abs(new.p - old.p).max() <= near
         error, work = lax.cond(slow, measure, lambda: (Direction.blank(new.p, False), work))

@@ -26,6 +26,8 @@ from jinforeg.numerics import floored, group_sums, normalised, ratio
 
 # Classes rarer than this are left out of the coarse solve, whose errors would swamp them.
 COARSE_MIN_PROBABILITY = 1e-4
+# The largest entry of a residual falls less evenly than its norm, and is allowed this much more.
+ENTRY_SLACK = 3.0
 
 
 class Search(NamedTuple):
@@ -35,14 +37,14 @@ class Search(NamedTuple):
     residual: jax.Array
     direction: jax.Array
     size: jax.Array  # the residual's squared norm under the preconditioner
-    goal: jax.Array
+    goal: jax.Array  # for that, and for the preconditioned residual's largest entry
     steps: jax.Array
     going: jax.Array
 
     @classmethod
     def blank(cls, p: jax.Array, going: bool) -> "Search":
         zeros, one = jnp.zeros_like(p), jnp.ones((), p.dtype)
-        return cls(zeros, zeros, zeros, one, one, jnp.int32(0), jnp.array(going))
+        return cls(zeros, zeros, zeros, one, jnp.zeros(2, p.dtype), jnp.int32(0), jnp.array(going))
 
 
 class Hessian:
@@ -133,7 +135,13 @@ class Hessian:
             coarse = self.inverse_root * self.coarse(self.p * self.inverse_root * old.residual)
             preconditioned = self.as_change(old.residual / (self.metric + self.damping) + coarse)
             size = self.inner(old.residual, preconditioned)
-            goal = jnp.where(old.steps == 0, tolerance**2 * size, old.goal)
+            # The norm alone would overlook points that weigh little, however wrong they are.
+            errors = jnp.stack([size, jnp.abs(self.p * preconditioned).max()])
+            goal = jnp.where(
+                old.steps == 0,
+                jnp.stack([tolerance**2, tolerance * ENTRY_SLACK]) * errors,
+                old.goal,
+            )
             direction = preconditioned + size / old.size * old.direction
             image = self.times(direction)
             curvature = self.inner(direction, image)
@@ -144,7 +152,7 @@ class Hessian:
             length = jnp.where(positive, size / curvature, downhill)
             # Projecting again at every iteration keeps float32 from stalling.
             residual = self.as_residual(old.residual - length * image)
-            solution, going = old.solution + length * direction, positive & (size > goal)
+            solution, going = old.solution + length * direction, positive & (errors > goal).any()
             return Search(solution, residual, direction, size, goal, old.steps + 1, going)
 
         residual = jnp.where(search.steps == 0, right / scale, search.residual)

@@ -25,7 +25,7 @@ def bisect(function: Callable[[jax.Array], jax.Array], limit: float, dtype: Any)
         lambda x: function(x.astype(dtype)).astype(x.dtype),
         lower=-limit,
         upper=limit,
-        maxiter=precision.nmant + 12,
+        maxiter=precision.nmant + 14,
         tol=2 * float(precision.eps),
         check_bracket=False,
         unroll=False,

@@ -30,7 +30,7 @@ from jinforeg.convex import newton
 from jinforeg.convex.newton import Direction, Limits, Optimum, Trial
 from jinforeg.convex.problem import Problem
 from jinforeg.convex.reweighting import DualModel, ReweightedHessian
-from jinforeg.numerics import floored, normalised
+from jinforeg.numerics import floored, normalised, ratio
 
 # The maximum exceeds its optimum by at most this fraction.
 TIE_BREAK = 3e-4
@@ -42,6 +42,8 @@ POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-3
 LEAST_DISTANCE = 100.0
 # The error of a predicted change of I, in rounding errors of the change of p.
 SLOPE_ERROR = 3.0
+# Where that error rules, f wanders by this many times its own rounding, and p is none the worse.
+WANDER = 16.0
 # The multiplicative update of the weights waits while the relative Newton decrement exceeds this.
 MAX_LAG = 0.1
 # The least part of its `dual` that a region keeps in one step, so that it can come back.
@@ -81,6 +83,11 @@ class _Minimax(NamedTuple):
         eps = jnp.finfo(information.dtype).eps
         return self.scale * information, self.scale * 4 * eps * (jnp.sqrt(information) + eps)
 
+    def slope_noise(self, height: jax.Array) -> jax.Array:
+        """The squared relative error of a predicted change of `f`, where `f` is `height`."""
+        relative = ratio(SLOPE_ERROR * jnp.finfo(height.dtype).eps * self.scale, height)
+        return jnp.where(height > 0, jnp.minimum(relative, 1e3), 1e3) ** 2
+
     def model(self, state: State) -> DualModel:
         """Step 1: how the weights answer a change of `f`."""
         f, error = self.with_error(state.information)
@@ -90,9 +97,7 @@ class _Minimax(NamedTuple):
         ready = (level > 0) & (state.n_iter > 0)
         # On long chains I is so small that its slope is mostly rounding. There f varies as the
         # weight to the power -2, so the weight takes the update `dual *= sqrt(f / level)` instead.
-        slope_noise = (
-            jnp.minimum(SLOPE_ERROR * jnp.finfo(f.dtype).eps * self.scale / height, 1e3) ** 2
-        )
+        slope_noise = self.slope_noise(height)
         growth = floored(f / level) ** (slope_noise / (1 + slope_noise) / 2)
         dual = (1 - TIE_BREAK) * normalised(
             state.dual * jnp.where(ready & ~state.primal_behind, growth, 1)
@@ -139,6 +144,8 @@ class _Minimax(NamedTuple):
     def is_optimal(self, direction: Direction, trial: Trial, dual: jax.Array) -> jax.Array:
         """Whether the duality gap meets `tol`, and complementary slackness holds."""
         f, error = self.with_error(trial.information)
+        slope_noise = self.slope_noise(jnp.maximum(f, (dual * f).sum()))
+        error *= 1 + WANDER * ratio(slope_noise, 1 + slope_noise)
         top, margin = (f - error).max(), jnp.sqrt(self.tol)
         excess = jnp.maximum((1 - TIE_BREAK) * top - (dual * f).sum(), 0)
         closed = excess + direction.decrement <= self.tol * trial.value + self.noise
@@ -165,7 +172,7 @@ class _Minimax(NamedTuple):
         )
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
         still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
-        done = ((streak > 1) & still) | (streak >= newton.PATIENCE)
+        done = ((streak > 1) & still) | newton.drifts(streak, step, self.tol)
         behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
         return State(
             trial.p, trial.information, dual, cap, step, step.movement, behind, streak, done, n_iter
@@ -179,11 +186,19 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     return State(p, blank, blank, FIRST_CAP * one, rest, one, no, zero, no, zero - 1)
 
 
+def restarted(state: State) -> State:
+    """The first state for a slightly different problem, which keeps the weights."""
+    zero = jnp.int32(0)
+    return state._replace(n_optimal=zero, converged=jnp.array(False), n_iter=zero)
+
+
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
     """Minimise `max(coefficient * I)`, plus the problem's other terms."""
-    cover, scale = problem.cover, problem.coefficient
+    cover, scale = problem.cover, problem.uncapped
     prior = normalised(jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0))
-    floor = TIE_BREAK * prior
+    # Only the tie-break is capped. The dual weights adapt to stiff regions by themselves.
+    kept = ratio(problem.coefficient, scale)
+    floor = TIE_BREAK * prior * kept
     tie_break = problem.reweighted(floor * scale)
     noise = newton.rounding_noise(tie_break) / TIE_BREAK
     patch = newton.patches_of(tie_break).patch
@@ -195,9 +210,9 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         return ~state.converged & allowed & jnp.isfinite(state.information).all()
 
     p = tie_break.feasible_point(jnp.log(state.p), jnp.ones_like(tie_break.degree))
-    first = state._replace(
-        p=p, information=tie_break.value(p)[1], dual=prior - floor, n_iter=jnp.int32(0)
-    )
+    # Along a path of regions at the maximum, the weights fall as the root of the coefficients.
+    dual = (1 - TIE_BREAK) * normalised(prior * jnp.sqrt(kept))
+    first = state._replace(p=p, information=tie_break.value(p)[1], dual=dual, n_iter=jnp.int32(0))
     state = newton.select(state.n_iter < 0, first, state)
     last, work = lax.while_loop(unfinished, minimax.advance, (state, limits.work))
 

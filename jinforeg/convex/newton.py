@@ -18,7 +18,7 @@ CG_MAX_ITER = 1000
 MAX_SHRINK = 8.0
 SHORTEST_STEP = 1e-4
 # Where the optimum is not unique, p may drift for ever after the objective has settled.
-PATIENCE = 10
+PATIENCE, MAX_DRIFT = 10, 1e-3
 # The work of a step beside its linear solve, in iterations of that solve.
 STEP_WORK = 20
 
@@ -91,6 +91,11 @@ def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
+def drifts(calm: jax.Array, step: Direction, tol: jax.Array) -> jax.Array:
+    """Whether `p` only drifts. Points that weigh little may still be on their way."""
+    return (calm >= PATIENCE) & (step.movement <= jnp.maximum(MAX_DRIFT, jnp.sqrt(tol) / 25))
+
+
 def patches_of(problem: Problem) -> PatchGraph:
     """Patches of the points that no label holds in place."""
     free, start = problem.labels.free, problem.labels.start
@@ -150,6 +155,11 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     return State(p, value, *blanks, rest, jnp.int32(0), jnp.array(False), jnp.int32(-1))
 
 
+def restarted(state: State) -> State:
+    """The first state for a slightly different problem."""
+    return first_state(state.p, state.information)
+
+
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
     """Step until the decrement is below `tol` times the objective and `p` has stopped moving."""
     patches, rounding = patches_of(problem), rounding_noise(problem)
@@ -171,7 +181,7 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         size = jnp.abs(value + extra)
         small = taken.solved & (taken.decrement <= tol * size + rounding)
         calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
-        converged = small & ((taken.movement <= jnp.sqrt(tol) / 2) | (calm >= PATIENCE))
+        converged = small & ((taken.movement <= jnp.sqrt(tol) / 2) | drifts(calm, taken, tol))
         n_iter = old.n_iter + ~taken.pending
         state = State(p, value, information, problem.gradient(p), taken, calm, converged, n_iter)
 

@@ -21,9 +21,9 @@ from jinforeg.convex import first_order, minimax, newton
 from jinforeg.convex.newton import Limits, Optimum, select
 from jinforeg.convex.problem import Problem
 
-# The first cap is this over the precision, times the least weight.
-FIRST_CAP = 1e-3
-# The root information, in rounding errors, that a capped region may keep.
+# The first cap is the least weight times the precision to this power: 1e4 times in float32.
+FIRST_CAP_POWER = -0.6
+# The spread of the probabilities, in rounding errors, that a capped region may keep.
 RIGID = 16.0
 # A start this near the budget's limit is taken to lie on it.
 ON_LIMIT = 1e-3
@@ -49,9 +49,9 @@ class Relaxation(NamedTuple):
             problem = dataclasses.replace(
                 problem, labels=dataclasses.replace(labels, budget=budget)
             )
-        return problem.reweighted(
-            jnp.where(problem.coefficient > self.cap, self.cap, problem.coefficient)
-        )
+        full = problem.coefficient
+        capped = problem.reweighted(jnp.where(full > self.cap, self.cap, full))
+        return dataclasses.replace(capped, uncapped=full)
 
 
 class Progress(NamedTuple):
@@ -86,7 +86,7 @@ def run_phases(
         state, found, work = method.minimise(old.relaxation.of(problem), old.state, left)
         relaxation, changed = _revised(problem, old.relaxation, found)
         new = old._replace(state=state)
-        restart = method.first_state(state.p, problem.coefficient)
+        restart = method.restarted(state)
         again = state.converged & changed
         new = select(again, Progress(new.begun, relaxation, restart, new.n_iter), new)
         return new, found, work, again & (work > 0) & (new.n_iter < limits.max_iter)
@@ -104,7 +104,7 @@ def _first_relaxation(problem: Problem, start: jax.Array) -> Relaxation:
     least = coefficient.min(where=coefficient > 0, initial=jnp.inf)
     if labels.likelihood is not None:
         least = jnp.minimum(least, labels.likelihood.weight.max())
-    cap = jnp.full_like(coefficient, FIRST_CAP / jnp.finfo(start.dtype).eps * least)
+    cap = jnp.full_like(coefficient, float(jnp.finfo(start.dtype).eps) ** FIRST_CAP_POWER * least)
     binding = jnp.array(True)
     if problem.penalty is not None and labels.budget is not None:
         binding = labels.budget.excess(start) >= -ON_LIMIT
@@ -114,7 +114,11 @@ def _first_relaxation(problem: Problem, start: jax.Array) -> Relaxation:
 def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxation, jax.Array]:
     """The next phase's relaxation, and whether it differs."""
     # The force through a region is its weight times this spread, and hardly depends on the weight.
-    spread = jnp.sqrt(found.information) / (RIGID * jnp.finfo(found.p.dtype).eps)
+    cover = problem.cover
+    squares = cover.members.sum_terms(
+        _squared_gap, cover.weight, found.p, cover.region_means(found.p)
+    )
+    spread = jnp.sqrt(squares) / (RIGID * jnp.finfo(found.p.dtype).eps)
     capped = problem.coefficient > old.cap
     loose = (capped & (spread > 1)).any()
     cap = jnp.where(capped & loose, old.cap * jnp.maximum(2 * spread, 1), old.cap)
@@ -124,3 +128,7 @@ def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxat
     restore = ~old.binding & (budget.excess(found.p) > 0) & ~loose
     binding, restored = (old.binding & ~drop) | restore, (old.restored | restore) & ~loose
     return Relaxation(cap, binding, restored), loose | drop | restore
+
+
+def _squared_gap(p: jax.Array, q: jax.Array) -> jax.Array:
+    return ((p - q) ** 2).sum(axis=-1)

@@ -1,6 +1,6 @@
 """Minimise `sum_Q c_Q I_Q` with label terms and a penalty: value, gradient and certificate."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jinforeg.numerics import floored, normalised, ratio
 from jinforeg.objectives.information import information_of_points, log_ratio
 from jinforeg.types import pytree
 
-# The budget's multiplier is sought as a sinh, which reaches 2e8 here and is fine near zero.
-TILT_LIMIT = 20.0
+# The budget's multiplier is sought as a sinh, which is fine near zero and reaches 1e21 here: the
+# labelled points may differ that much in how stiffly their regions hold them.
+TILT_LIMIT = 50.0
 # Probabilities below this weigh too little for a Newton step to place them.
 NEGLIGIBLE = 1e-4
 
@@ -28,6 +29,7 @@ class Problem:
     coefficient: jax.Array  # c
     degree: jax.Array  # d = W'c, as a column
     penalty: Penalty | None = None
+    uncapped: Any = None  # c before `phases` capped it
 
     @classmethod
     def weighted(

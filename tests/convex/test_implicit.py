@@ -61,6 +61,22 @@ def test_gradients_on_an_ill_conditioned_chain():
     assert_gradients_match_differences(make_loss, {"b": 0.05, "mass": mass})
 
 
+@pytest.mark.parametrize("shape", ["neighbours", "pairs"])
+def test_the_gradient_in_a_mass_of_zero_is_the_one_sided_one(shape, x64):
+    if shape == "pairs":  # Without its mass, row 9 cuts the chain in two.
+        cover, y = jr.region_cover(np.eye(19, 20) + np.eye(19, 20, 1)), np.full(20, -1)
+        y[[0, 5, 14, 19]] = 0, 1, 0, 1
+    else:
+        cover, y = jr.knn_cover(moons(20)[0], 5), random_evidence(0, "sets")
+    empty = [7, 9] if shape == "neighbours" else [9]  # Row 7 has a candidate set.
+    mass = np.where(np.isin(np.arange(20), empty), 0.0, 1.0)
+    both = jax.jit(jax.value_and_grad(lambda m: summary(jr.solve(cover.with_mass(m), y, b=0.1))))
+    value, slope = both(mass)
+    for row in (*empty, 12):
+        nearby = both(mass + 1e-6 * np.eye(20)[row])[0]
+        assert slope[row] == pytest.approx((nearby - value) / 1e-6, rel=1e-3)
+
+
 def test_forward_mode_with_an_island_and_memory_that_ignores_the_iteration_count():
     cover, y = jr.knn_cover([[0], [1], [2], [3], [50], [51], [52]], 2), [0, -1, -1, 1, -1, -1, -1]
 

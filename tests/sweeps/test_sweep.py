@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
@@ -56,6 +57,25 @@ def test_a_trimmed_cover_skips_slots_and_keeps_its_products():
 def test_lanes_spread_over_a_mesh():
     spread = jr.sweep(X, Y, b=B, radius=RADII, mesh=two_devices())
     np.testing.assert_allclose(spread.probs, jr.sweep(X, Y, b=B, radius=RADII).probs, atol=1e-5)
+
+
+def test_inside_a_mesh_that_the_caller_has_set():
+    mesh, expected = two_devices(), jr.sweep(X, Y, b=B, radius=RADII).probs
+    with jax.set_mesh(mesh):
+        for given in (mesh, None):
+            found = jr.sweep(X, Y, b=B, radius=RADII, mesh=given)
+            np.testing.assert_allclose(found.probs, expected, atol=1e-5)
+        cover = jr.radius_cover(X, RADII[-1])
+        found = jr.sweep(cover, Y, b=B, radius=RADII, mesh=mesh)
+        np.testing.assert_allclose(found.probs, expected, atol=1e-5)
+
+
+def test_lanes_go_on_over_many_short_calls(monkeypatch):
+    expected = jr.sweep(X, Y, b=B, radius=RADII)
+    monkeypatch.setattr(lanes, "iterations_per_call", lambda *_: np.int32(3))
+    found = jr.sweep(X, Y, b=B, radius=RADII)
+    np.testing.assert_array_equal(found.probs, expected.probs)
+    np.testing.assert_array_equal(found.n_iter, expected.n_iter)
 
 
 def test_lanes_and_radii_run_at_once_as_on_an_accelerator(monkeypatch):
