@@ -66,6 +66,7 @@ class LabelTerms:
 
     start: jax.Array
     free: jax.Array
+    labelled: jax.Array
     reached: jax.Array
     feasible: jax.Array
     budget: Budget | None = None
@@ -145,7 +146,7 @@ def label_terms(
     consensus = normalised((dissent_around == least_dissent).astype(start.dtype))
     free &= ~settled & (free.sum(axis=1, keepdims=True) > 1)
     start = jnp.where(settled, consensus, start)
-    return LabelTerms(start, free, reached[:, 0], feasible, budget, likelihood)
+    return LabelTerms(start, free, count[:, 0] > 0, reached[:, 0], feasible, budget, likelihood)
 
 
 def _favoured(evidence: jax.Array) -> jax.Array:

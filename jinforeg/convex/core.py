@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 from jinforeg.checks import forbid_gradient
 from jinforeg.convex.constraints import label_terms
@@ -82,20 +81,7 @@ class Inputs(NamedTuple):
 @functools.partial(jax.jit, static_argnames="form")
 def solve_points(inputs: Inputs, form: Form) -> Solution:
     """The solution on the cover's points, in one call that can be differentiated."""
-    return _solve(inputs, form, _blank(inputs, form), jnp.int32(UNLIMITED_WORK))[0]
-
-
-def resume(
-    inputs: Inputs, saved: jax.Array, work: jax.Array, form: Form
-) -> tuple[Solution, Any, Any]:
-    """Go on from `saved` for a bounded amount of `work`.
-
-    Returns the solution so far, what to go on from, and whether more work would change it. The
-    first call takes zeros of `saved_size`. One flat array is far cheaper to pass than its parts.
-    """
-    progress = ravel_pytree(_blank(inputs, form))[1](saved)
-    solution, progress, paused = _solve(inputs, form, progress, work)
-    return solution, ravel_pytree(progress)[0], paused
+    return resume(inputs, None, jnp.int32(UNLIMITED_WORK), form)[0]
 
 
 def saved_size(inputs: Inputs, form: Form) -> int:
@@ -115,19 +101,17 @@ def on_rows(solution: Solution, point: jax.Array) -> Solution:
 @functools.lru_cache
 def _saved_size(n_points: int, n_classes: int, n_regions: int, method: ModuleType) -> int:
     shapes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((n_points, n_classes), (n_regions,)))
-    blank = jax.eval_shape(functools.partial(Progress.blank, method), *shapes)
+    blank = jax.eval_shape(functools.partial(Progress.first, method), *shapes, True)
     return sum(leaf.size for leaf in jax.tree.leaves(blank))
 
 
-def _blank(inputs: Inputs, form: Form) -> Progress:
-    mass = inputs.cover.mass
-    p = jnp.zeros((len(mass), inputs.evidence.shape[1]), mass.dtype)
-    return Progress.blank(form.method, p, inputs.cover.variance)
+def resume(
+    inputs: Inputs, saved: jax.Array | None, work: jax.Array, form: Form
+) -> tuple[Solution, jax.Array, jax.Array]:
+    """Go on from `saved`, which is at first zeros of `saved_size`, for a bounded amount of `work`.
 
-
-def _solve(
-    inputs: Inputs, form: Form, progress: Progress, work: jax.Array
-) -> tuple[Solution, Progress, jax.Array]:
+    Returns the solution so far, what to go on from, and whether more work would change it.
+    """
     start, tol = lax.stop_gradient((inputs.start, inputs.tol))
     inputs = inputs._replace(start=None, tol=None)
     if form.criterion == "minimax":
@@ -139,7 +123,8 @@ def _solve(
         valid &= (start >= 0).all() & jnp.isfinite(start).all()
 
     limits = Limits(tol, jnp.where(valid, inputs.max_iter, 0), work)
-    progress, found, paused = run_phases(form.method, fixed, _start(fixed, start), progress, limits)
+    start = _start(fixed, start)
+    found, progress, saved, paused = run_phases(form.method, fixed, start, saved, limits)
     p, objective, converged = found.p, found.objective, progress.state.converged
     hidden: Any = 0
     if form.criterion == "average":
@@ -161,7 +146,7 @@ def _solve(
         for value in (probs, unit * (objective + hidden), unit * (found.gap + hidden))
     )
     converged &= jnp.isfinite(objective)
-    return Solution(probs, objective, gap, converged, progress.n_iter, reached), progress, paused
+    return Solution(probs, objective, gap, converged, progress.n_iter, reached), saved, paused
 
 
 def _posed(inputs: Inputs, form: Form) -> tuple[Problem, jax.Array, jax.Array]:

@@ -81,8 +81,10 @@ class Hessian:
         unpinned = (held == 0) & (curvature > 0)
         self.damping = degree * jnp.where(unpinned, 0.5 * jnp.abs(slope) / curvature, 0)
 
-        # Without fixed labels the Laplacian is singular. Shift it by the size of the objective.
-        anchoring = jnp.where(unpinned.any(axis=1), degree[:, 0] * size / degree.sum(), 0)
+        # Without fixed labels the Laplacian is singular. Shift it by the size of the objective,
+        # at the labels: a shift everywhere would hide stiff clusters that hang by a soft link.
+        anchors = jnp.where(labels.labelled | ~labels.reached, degree[:, 0], 0)
+        anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors), 0)
         stiffness = jnp.maximum(self.metric - degree, 0)
         if problem.penalty is not None:
             # A penalty may be linear, and may ignore a component that no label holds either.

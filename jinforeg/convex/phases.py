@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jinforeg.convex import first_order, minimax, newton
-from jinforeg.convex.newton import Limits, Optimum, select
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.newton import Limits, Optimum
+from jinforeg.convex.problem import NEGLIGIBLE, Problem
 
 # The first cap is the least weight times the precision to this power: 1e4 times in float32.
 FIRST_CAP_POWER = -0.6
@@ -55,7 +56,11 @@ class Relaxation(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """All that a solve needs to go on. Zeros throughout stand for one that has not begun."""
+    """All that a solve needs to go on.
+
+    Between phases and calls it is saved as one flat array, which is far cheaper to compile for and
+    to pass than its parts. Zeros stand for a solve that has not begun.
+    """
 
     begun: jax.Array
     relaxation: Relaxation
@@ -63,10 +68,9 @@ class Progress(NamedTuple):
     earlier_steps: jax.Array  # those of the phases before
 
     @classmethod
-    def blank(cls, method: ModuleType, p: jax.Array, coefficient: jax.Array) -> "Progress":
-        no = jnp.array(False)
-        state = method.first_state(p, coefficient)
-        return cls(no, Relaxation(jnp.zeros_like(coefficient), no, no), state, jnp.int32(0))
+    def first(cls, method: ModuleType, p: jax.Array, cap: jax.Array, binding: Any) -> "Progress":
+        relaxation = Relaxation(cap, jnp.array(binding), jnp.array(False))
+        return cls(jnp.array(True), relaxation, method.first_state(p, cap), jnp.int32(0))
 
     @property
     def n_iter(self) -> jax.Array:
@@ -74,32 +78,37 @@ class Progress(NamedTuple):
 
 
 def run_phases(
-    method: ModuleType, problem: Problem, start: jax.Array, progress: Progress, limits: Limits
-) -> tuple[Progress, Optimum, jax.Array]:
-    """Go on until a limit is met. Also returns whether it was only the work that ran out."""
-    first = Progress.blank(method, start, problem.coefficient)
-    first = first._replace(begun=jnp.array(True), relaxation=_first_relaxation(problem, start))
+    method: ModuleType, problem: Problem, start: jax.Array, saved: jax.Array | None, limits: Limits
+) -> tuple[Optimum, Progress, jax.Array, jax.Array]:
+    """Go on from `saved`, or else from `start`, until a limit is met.
+
+    Returns the last point, the progress and its saved form, and whether only the work ran out.
+    """
+    first, unpacked = ravel_pytree(
+        Progress.first(method, start, *_first_relaxation(problem, start))
+    )
+    saved = first if saved is None else jnp.where(unpacked(saved).begun, saved, first)
 
     def phase(carry: tuple) -> tuple:
-        old, _, work, _ = carry
+        old, work = unpacked(carry[0]), carry[2]
         left = Limits(limits.tol, limits.max_iter - old.earlier_steps, work)
         state, found, work = method.minimise(old.relaxation.of(problem), old.state, left)
         relaxation, changed = _revised(problem, old.relaxation, found)
-        new = old._replace(state=state)
-        restart = method.restarted(state)
-        again = state.converged & changed
-        new = select(again, Progress(new.begun, relaxation, restart, new.n_iter), new)
-        return new, found, work, again & (work > 0) & (new.n_iter < limits.max_iter)
+        new, again = old._replace(state=state), state.converged & changed
+        following = Progress(new.begun, relaxation, method.restarted(state), new.n_iter)
+        saved = jnp.where(again, ravel_pytree(following)[0], ravel_pytree(new)[0])
+        return saved, found, work, again & (work > 0) & (new.n_iter < limits.max_iter)
 
     zero = jnp.zeros((), start.dtype)
-    nothing = Optimum(start, zero, zero, problem.coefficient, zero)
-    carry = select(progress.begun, progress, first), nothing, limits.work, jnp.array(True)
-    progress, found, work, _ = lax.while_loop(lambda carry: carry[3], phase, carry)
+    carry = saved, Optimum(start, zero, zero, problem.coefficient, zero), limits.work, True
+    saved, found, work, _ = lax.while_loop(lambda carry: carry[3], phase, carry)
+    progress = unpacked(saved)
     paused = (work <= 0) & (progress.n_iter < limits.max_iter) & ~progress.state.converged
-    return progress, found, paused
+    return found, progress, saved, paused
 
 
-def _first_relaxation(problem: Problem, start: jax.Array) -> Relaxation:
+def _first_relaxation(problem: Problem, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first cap, and whether the budget is kept at first."""
     coefficient, labels = problem.coefficient, problem.labels
     least = coefficient.min(where=coefficient > 0, initial=jnp.inf)
     if labels.likelihood is not None:
@@ -108,7 +117,7 @@ def _first_relaxation(problem: Problem, start: jax.Array) -> Relaxation:
     binding = jnp.array(True)
     if problem.penalty is not None and labels.budget is not None:
         binding = labels.budget.excess(start) >= -ON_LIMIT
-    return Relaxation(cap, binding, jnp.array(False))
+    return cap, binding
 
 
 def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxation, jax.Array]:
@@ -131,4 +140,5 @@ def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxat
 
 
 def _squared_gap(p: jax.Array, q: jax.Array) -> jax.Array:
-    return ((p - q) ** 2).sum(axis=-1)
+    """About twice the divergence, except that a class which is vanishing hardly counts."""
+    return ((p - q) ** 2 / (q + NEGLIGIBLE)).sum(axis=-1)

@@ -1,0 +1,66 @@
+"""Covers whose density spans orders of magnitude: float32 against float64."""
+
+import jax
+import numpy as np
+import pytest
+
+import jinforeg as jr
+
+N = 120
+# Each region holds five rows in line, so that all these covers share their programs.
+WINDOWS = np.clip(np.arange(N) - 2, 0, N - 5)[:, None] + np.arange(5)
+
+
+def line(x, mass=None):
+    membership = np.zeros((N, N))
+    np.put_along_axis(membership, WINDOWS, 1, axis=1)
+    return membership, mass, x[WINDOWS].var(axis=1)
+
+
+def random_problem(seed):
+    """A density that is graded, bent or stepped, in the spacing of the rows or in their masses."""
+    rng, t, kind = np.random.default_rng(seed), np.linspace(0, 1, N), seed % 4
+    span = rng.choice([3, 4, 5, 6, 6, 6])
+    if kind == 0:
+        level = t
+    elif kind == 1:
+        level = np.interp(t, np.linspace(0, 1, 6), rng.random(6))
+    else:
+        level = rng.random(5)[np.searchsorted(np.sort(rng.random(4)), t)]
+    density = 10 ** (span * (level - level.min()) / np.ptp(level))
+    x = np.cumsum(1 / density if kind < 3 else np.ones(N))
+    y, n_labels = np.full(N, -1), rng.integers(2, 7)
+    y[rng.choice(N, n_labels, replace=False)] = np.arange(n_labels) % 3
+    options = {"b": rng.choice([0, 0.05, 0.2]), "strength": 10 ** rng.uniform(-2, 1)}
+    return line(x / x[-1], density if kind == 3 else None), y, options
+
+
+def assert_float32_finds_float64(regions, y, **options):
+    single = jr.solve(jr.region_cover(*regions), y, n_classes=3, **options)
+    with jax.enable_x64(True):
+        double = jax.device_get(jr.solve(jr.region_cover(*regions), y, n_classes=3, **options))
+    assert single.converged
+    assert double.converged
+    np.testing.assert_allclose(single.probs, double.probs, atol=2e-3)
+
+
+FORMS = [(a, b) for a in ("average", "minimax") for b in ("fixed", "expected", "likelihood")]
+
+
+@pytest.mark.parametrize(("criterion", "constraint"), FORMS)
+def test_a_dense_end_that_no_label_holds(criterion, constraint):
+    y = np.full(N, -1)
+    y[[60, 119]] = 0, 1
+    regions = line(np.geomspace(1e-5, 1, N))
+    assert_float32_finds_float64(regions, y, b=0.05, criterion=criterion, constraint=constraint)
+
+
+@pytest.mark.parametrize(("criterion", "constraint"), FORMS)
+def test_float32_converges_to_the_float64_answer(criterion, constraint, request):
+    if (criterion, constraint) == ("minimax", "expected"):
+        request.applymarker(pytest.mark.xfail(reason="Rows beside a soft label can be 2e-2 off."))
+    for seed in range(8):
+        regions, y, options = random_problem(seed)
+        assert_float32_finds_float64(
+            regions, y, criterion=criterion, constraint=constraint, **options
+        )
