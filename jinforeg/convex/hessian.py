@@ -86,13 +86,16 @@ class Hessian:
         anchors = jnp.where(labels.labelled | ~labels.reached, degree[:, 0], 0)
         anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors), 0)
         stiffness = jnp.maximum(self.metric - degree, 0)
+        # The objective is flat at a fixed label's set if no region holds its point.
+        flat = (degree == 0) & (labels.budget is None and labels.likelihood is None)
         if problem.penalty is not None:
             # A penalty may be linear, and may ignore a component that no label holds either.
             ignored = group_sums(problem.penalty.influence(p), problem.cover.component) == 0
+            flat = ignored & (flat | ~labels.reached[:, None])
             self.damping += jnp.maximum(jnp.abs(self.gradient) - self.metric, 0)
-            self.damping += jnp.where(ignored & ~labels.reached[:, None], self.metric, 0)
             self.damping += jnp.where(degree > 0, 0, jnp.abs(self.gradient))
-            stiffness = (normalised(p * (1 - p) + p**2 * 1e-6) * stiffness).sum(1, keepdims=True)
+            stiffness = (normalised(p * (1 - p)) * stiffness).sum(axis=1, keepdims=True)
+        self.damping += jnp.where(flat, self.metric, 0)
         anchoring += stiffness[:, 0]
         self.coarse = coarse_solve(patches, anchoring)
         self.inverse_root = lax.rsqrt(p + COARSE_MIN_PROBABILITY)

@@ -74,7 +74,7 @@ def test_the_gradient_in_a_mass_of_zero_is_the_one_sided_one(shape, x64):
     value, slope = both(mass)
     for row in (*empty, 12):
         nearby = both(mass + 1e-6 * np.eye(20)[row])[0]
-        assert slope[row] == pytest.approx((nearby - value) / 1e-6, rel=1e-3)
+        assert float(slope[row]) == pytest.approx(float(nearby - value) / 1e-6, rel=1e-3)
 
 
 def test_forward_mode_with_an_island_and_memory_that_ignores_the_iteration_count():
