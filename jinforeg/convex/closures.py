@@ -53,9 +53,10 @@ def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
     numbers: dict[Any, np.ndarray] = {}
 
     def lifted(atom: Any) -> Any:
-        if not isinstance(atom, Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):
+        kind = atom.aval
+        if not isinstance(atom, Literal) or not jnp.issubdtype(kind.dtype, jnp.floating):
             return atom
-        numbers[variable := Var(atom.aval)] = np.asarray(atom.val, atom.aval.dtype)
+        numbers[variable := Var(kind)] = np.asarray(atom.val, kind.dtype)
         return variable
 
     equations = [e.replace(invars=list(map(lifted, e.invars))) for e in jaxpr.eqns]

@@ -139,6 +139,8 @@ def resume(
 
     probs, reached = jnp.where(labels.free, p, labels.start), labels.reached
     if form.massless:
+        # Under differentiation `p` has them in place already, which the derivative of this needs.
+        probs = jnp.where(problem.cover.mass[:, None] > 0, probs, p)
         probs, placed = place_massless(problem, probs)
         reached |= placed
     probs, objective, gap = (
@@ -165,11 +167,14 @@ def _posed(inputs: Inputs, form: Form) -> tuple[Problem, jax.Array, jax.Array]:
 
     unit = jnp.exp(jnp.log(lax.stop_gradient(coefficient)).mean(where=coefficient > 0))
     unit = jnp.where(unit > 0, unit, 1)
-    likelihood, penalty = (
-        None if term is None else dataclasses.replace(term, weight=term.weight / unit)
-        for term in (labels.likelihood, penalty)
+
+    def rescaled(term: Any) -> Any:
+        return None if term is None else dataclasses.replace(term, weight=term.weight / unit)
+
+    labels, penalty = (
+        dataclasses.replace(labels, likelihood=rescaled(labels.likelihood)),
+        rescaled(penalty),
     )
-    labels = dataclasses.replace(labels, likelihood=likelihood)
     return Problem.weighted(cover, labels, coefficient / unit, penalty), unit, valid
 
 

@@ -58,7 +58,7 @@ class Simplices(NamedTuple):
         def project(change: jax.Array) -> jax.Array:
             """Michelot's method: hold at their bound the entries that pass it, and repeat."""
 
-            def narrow(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            def narrow(carry: tuple) -> tuple:
                 found = on_face(change, carry[1])
                 passed = carry[1] & (found < lowest)
                 return found, carry[1] & ~passed, passed.any()

@@ -87,7 +87,7 @@ def _tangents(primals: Any, tangents: Any) -> Any:
     _, rise = jax.jvp(
         lambda p, parameters: with_parameters(parameters).value(p)[0], (p, parameters), (dp, moves)
     )
-    return (found, objective), (dp, rise)
+    return (p, objective), (dp, rise)
 
 
 differentiable.defjvp(_tangents, symbolic_zeros=True)

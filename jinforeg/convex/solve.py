@@ -124,8 +124,8 @@ def pose(
         function = as_closure("penalty", penalty, evidence.shape, dtype)
         weight: Any = np.ones((), dtype)
         inputs = inputs._replace(penalty=Penalty(function, cover.rows.point, weight))
-    masses = cover.mass, cover.rows.point
-    massless = is_traced(masses) or not np.take(*map(np.asarray, masses)).all()
+    mass, point = cover.mass, cover.rows.point
+    massless = is_traced(mass, point) or not np.asarray(mass)[np.asarray(point)].all()
     return inputs, Form(criterion, constraint, solver, massless)
 
 

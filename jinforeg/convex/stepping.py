@@ -85,7 +85,9 @@ class Stepper:
         else:
             solution, saved = in_chunks(inputs, self.form, saved)
         found = on_rows(solution, self.cover.rows.point)
-        return StepState(*found[:-1], saved=saved)
+        return StepState(
+            found.probs, found.objective, found.gap, found.converged, found.n_iter, saved
+        )
 
 
 @jax.jit

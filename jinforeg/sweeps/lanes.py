@@ -78,7 +78,7 @@ def run_lanes(
         for groups in calls:
             size, chunk = np.divmod(groups, len(chunks))
             group_lanes = [axis[chunks[chunk]] for axis in lanes]
-            saved, paused = blank, True
+            saved, paused = blank, np.array(True)
             while np.any(paused):
                 (part, paused), saved = solve(
                     task, allowed, sizes[size], group_lanes, saved, recipe, in_turn, mesh
