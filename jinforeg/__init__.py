@@ -10,8 +10,10 @@ from jinforeg.candidates.linear import LinearModel
 from jinforeg.candidates.maxent import MaxEntFit, fit_maxent
 from jinforeg.checks import UnreachedWarning
 from jinforeg.convex.continuum import ContinuumSolution, solve_continuum
+from jinforeg.convex.core import Solution
 from jinforeg.convex.custom import CustomSolution, minimize_on_simplices
-from jinforeg.convex.solve import Solution, solve
+from jinforeg.convex.solve import solve
+from jinforeg.convex.stepping import Stepper, StepState, stepper
 from jinforeg.covers.atoms import merge_atoms
 from jinforeg.covers.cover import Cover
 from jinforeg.covers.density import DensityCover, density_cover
@@ -55,6 +57,8 @@ __all__ = [
     "Propagation",
     "Selection",
     "Solution",
+    "StepState",
+    "Stepper",
     "SuspectLabels",
     "Sweep",
     "UnreachedWarning",
@@ -93,6 +97,7 @@ __all__ = [
     "solve",
     "solve_continuum",
     "spaced_centres",
+    "stepper",
     "sweep",
     "view_information",
 ]

@@ -6,13 +6,12 @@ Each function draws on `ax`, or on a new figure, and returns the axes.
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 
 from jinforeg.candidates.annotators import Annotators
-from jinforeg.convex.solve import solve
+from jinforeg.convex.stepping import stepper
 from jinforeg.covers.assemble import membership_matrix
 from jinforeg.covers.atoms import merge_atoms
 from jinforeg.covers.cover import Cover
@@ -164,7 +163,7 @@ def information(cover: Cover, probs: ArrayLike, X: MatrixLike | None = None, ax:
 
 
 def convergence(cover: Cover, y: MatrixLike, ax: Any = None, **options: Any) -> Any:
-    """The objective and the gap of `solve(cover, y, **options)`, by stopping it early.
+    """The objective and the gap of `solve(cover, y, **options)` after each step.
 
     Args:
         cover: The regions over `n` rows, such as `knn_cover(X)`.
@@ -175,14 +174,18 @@ def convergence(cover: Cover, y: MatrixLike, ax: Any = None, **options: Any) -> 
     Returns:
         The axes.
     """
-    ax, options = _axes(ax), dict(options)
-    final = solve(cover, y, **options)
-    options.pop("max_iter", None)
-    stopped = jax.jit(lambda cover, n_iter: solve(cover, y, max_iter=n_iter, **options))
-    counts = np.unique(np.geomspace(1, max(int(final.n_iter), 1), 16).round().astype(np.int32))
-    solutions = [stopped(cover, count) for count in counts]
-    ax.semilogy(counts, [solution.objective for solution in solutions], ".-", label="objective")
-    ax.semilogy(counts, [solution.gap for solution in solutions], ".-", label="certified gap")
+    start, max_iter = options.pop("start", None), options.pop("max_iter", None)
+    ax, steps = _axes(ax), stepper(cover, y, **options)
+    state, limit = steps.init_state(start), steps.inputs.max_iter if max_iter is None else max_iter
+    history = [(state.n_iter, state.objective, state.gap)]
+    while not state.converged and state.n_iter < limit and np.isfinite(state.objective):
+        _, state = steps.update(state.probs, state)
+        history.append((state.n_iter, state.objective, state.gap))
+    counts, objective, gap = np.array(history).T
+    ax.semilogy(counts, objective, ".-", label="objective")
+    ax.semilogy(counts, gap, ".-", label="certified gap")
+    if (objective < 0).any():  # A penalty can be negative.
+        ax.set_yscale("symlog", linthresh=gap.min())
     ax.set(xlabel="iterations")
     ax.legend(fontsize="small")
     return ax

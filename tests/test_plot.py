@@ -55,4 +55,6 @@ def test_the_heat_map_stars_the_best_setting():
 def test_annotators_are_drawn_with_their_confusions():
     fit = jr.fit_annotators(jr.read_votes([["a", "a", "b"], ["b", "b", "a"], ["a", None, "b"]]))
     drawn = jr.plot.annotators(fit, n_shown=2).images[0].get_array()
-    np.testing.assert_allclose(drawn[:, [0, 1, 3, 4]], np.hstack(np.asarray(fit.confusions)[[0, 2]]))
+    np.testing.assert_allclose(
+        drawn[:, [0, 1, 3, 4]], np.hstack(np.asarray(fit.confusions)[[0, 2]])
+    )
