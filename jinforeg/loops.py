@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from jinforeg.threads import in_threads
+from jinforeg.threads import in_threads, stop_if_interrupted
 from jinforeg.types import T
 
 # Rows in a block: enough for fast matrix products, and on a device to fill it.
@@ -30,6 +30,7 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T)
     if in_jax(state):
         return lax.while_loop(unfinished, step, state)
     while unfinished(state):
+        stop_if_interrupted()
         state = step(state)
     return state
 

@@ -14,6 +14,7 @@ import scipy.sparse
 from jinforeg import devices
 from jinforeg.numerics import float_type
 from jinforeg.progress import result_of
+from jinforeg.threads import as_here
 
 # Each holds tens of megabytes and about a thousand memory maps.
 MAX_PROGRAMS = 24
@@ -55,14 +56,8 @@ def on_default_device(function: Callable, *arguments: Any, **static: Any) -> Any
 @contextlib.contextmanager
 def in_background(call: Callable[[], Any]) -> Iterator[Future]:
     """Run `call` in a thread at the caller's precision, and wait for it at the end of the block."""
-    x64 = float_type() == np.float64
-
-    def run() -> Any:
-        with jax.enable_x64(x64):
-            return call()
-
     with ThreadPoolExecutor(1) as pool:
-        yield (future := pool.submit(run))
+        yield (future := pool.submit(as_here(call)))
         result_of(future)
 
 

@@ -35,12 +35,12 @@ class Settings(NamedTuple):
     one_way_weight: float = 0.25
     # Scores beyond this are spikes at weakly linked labels, which say little about the rest.
     largest_potential: float = 3.0
-    # Where evidence crosses the cover in T hops, 4 T max(1, T / 12)^2 steps of the linear solve,
-    # and at least 48, are enough. Later steps fit stray clumps and leave accuracy as it is.
+    # Where evidence crosses the cover in T hops, 36 max(1, T / 12)^3 steps of the linear solve
+    # are enough. Later steps fit stray clumps and leave accuracy as it is.
     few_hops: int = 12
     # Walk steps that probe the cover for a class's share. The labels of a class share them: a lone
     # label must probe a wide patch, to say more about its class than about its own spot.
-    walk_steps: int = 50
+    walk_steps: int = 40
     # Labels per class at which the two readings of the shares count alike. The walk needs fewer
     # labels, but it favours dense classes however many there are.
     equal_trust_labels: int = 15
@@ -64,6 +64,8 @@ class Settings(NamedTuple):
     # Classes whose regions hold less than this part of other classes lie on separate sheets, and
     # the cover's prior odds grow as the fourth power of the margin.
     sheet_conductance: float = 0.12
+    # With this many points to each label, a cover on sheets is judged without folds.
+    points_per_label: int = 100
     # The part of a smoothed row that comes from its neighbours.
     smoothing: float = 0.85
     # Wider features are projected on this many principal components, and Gaussians take half.

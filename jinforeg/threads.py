@@ -12,8 +12,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
+import jax
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from jinforeg.numerics import float_type
 from jinforeg.progress import result_of
 
 # More would only queue for Python's lock.
@@ -51,12 +54,22 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
         remember = functools.partial(setattr, _worker, "stop", stop)
         pool = ThreadPoolExecutor(min(n_threads, MAX_THREADS), initializer=remember)
         try:
-            # Each gets the caller's context, which holds NumPy's handling of overflow.
-            futures = [pool.submit(copy_context().run, function, item) for item in items]
+            futures = [pool.submit(as_here(function), item) for item in items]
             return [result_of(future) for future in futures]
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
+
+
+def as_here(function: Callable) -> Callable:
+    """`function` for another thread, with this one's precision and handling of overflow."""
+    context, x64 = copy_context(), float_type() == np.float64
+
+    def run(*arguments: Any) -> Any:
+        with jax.enable_x64(x64):
+            return context.run(function, *arguments)
+
+    return run
 
 
 def stop_if_interrupted() -> None:

@@ -14,7 +14,8 @@ from jinforeg.candidates.linear import LinearModel
 from jinforeg.devices import pad_rows, padded_size
 from jinforeg.evidence import has_evidence
 from jinforeg.features.maps import WIDE_COLUMNS, principal_axes
-from jinforeg.features.rows import Features
+from jinforeg.features.rows import Features, squared_norms
+from jinforeg.loops import over_blocks
 from jinforeg.numerics import float_type, matmul, namespace, segment_sums
 from jinforeg.objectives.free_energy import annealed_e_step
 
@@ -92,10 +93,16 @@ class Rotation(NamedTuple):
             parts = packed, np.ones((X.shape[0], 1))
             matrix = scipy.sparse.hstack(parts, format="csr", dtype=float_type())
             return Design(matrix, matrix.power(2).mean(axis=0))
-        xp, X = namespace(X), _centred(X, self.centre)
-        X = X if self.basis is None else matmul(X, self.basis)
-        features = xp.pad(X, ((0, 0), (0, 1)), constant_values=1)
-        return Design(features, (features**2).mean(axis=0))
+        xp = namespace(X)
+
+        def rotated(rows: Any) -> Any:
+            block = _centred(X[rows], self.centre)
+            block = block if self.basis is None else matmul(block, self.basis)
+            return xp.concatenate([block, xp.ones_like(block, shape=(len(block), 1))], axis=1)
+
+        features = over_blocks(rotated, xp.arange(len(X)))
+        squares = squared_norms(features.T) if xp is np else (features**2).sum(axis=0)
+        return Design(features, squares / len(X))
 
     def model(self, coefficients: Any) -> LinearModel:
         """The model of the original features that has these coefficients on the design."""

@@ -15,6 +15,7 @@ from jinforeg.devices import pad_rows, padded_size
 from jinforeg.features.rows import (
     Features,
     blocks,
+    each_block,
     inverse_permutation,
     middle,
     row_entries,
@@ -155,18 +156,26 @@ def _variance(membership: scipy.sparse.csr_array, mass: np.ndarray, at: Layout) 
     variance = np.add.reduceat(share * at.squared_distance, membership.indptr[:-1])
     weight = _with_data(membership, share.astype(at.features.dtype, copy=False))
     centres = membership.indices[membership.indptr[:-1]]
-    for regions in blocks(len(variance), row_entries(at.features) / 8):
+
+    def subtract_mean(regions: slice) -> None:
         variance[regions] -= squared_norms(
             weight[regions] @ at.features - at.features[centres[regions]]
         )
+
+    each_block(subtract_mean, len(variance), row_entries(at.features) / 2)
     return np.maximum(variance, RELATIVE_VARIANCE_FLOOR * squared_scale(at.features))
 
 
 def _centred(X: np.ndarray, order: np.ndarray, size: int, dtype: np.dtype) -> np.ndarray:
     """The rows of `X` in this order, less their middle, and padded."""
-    centre, padded = middle(X), np.zeros((size, X.shape[1]), dtype)
-    for rows in blocks(*X.shape):
+    # JAX on a CPU adopts memory that is aligned to 64 bytes, instead of copying it.
+    centre, room = middle(X), np.zeros(size * X.shape[1] + 64, dtype)
+    padded = room[-room.ctypes.data % 64 // dtype.itemsize :][: len(room) - 64].reshape(size, -1)
+
+    def fill(rows: slice) -> None:
         np.subtract(X.take(order[rows], axis=0), centre, out=padded[: len(X)][rows])
+
+    each_block(fill, *X.shape)
     return padded
 
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from jinforeg.features.rows import (
     Features,
-    blocks,
+    each_block,
     listed_matrix,
     middle,
     row_entries,
@@ -91,9 +91,12 @@ def _profile(X: Features, probes: np.ndarray) -> np.ndarray:
     for start in range(0, len(probes), step):
         left = -2 * queries[start : start + step]
         scores = room[: left.shape[0]]
-        for rows in blocks(X.shape[0], max(row_entries(X), len(scores)) / 2):
+
+        def score(rows: slice, left: Features = left, scores: np.ndarray = scores) -> None:
             block = X[rows] if centre is None else X[rows] - centre
             np.add(dense(left @ block.T), squared_norms(block), out=scores[:, rows])
+
+        each_block(score, X.shape[0], max(row_entries(X), len(scores)) / 2)
         scores.sort(axis=1)
         profile[start : start + step] = scores[:, ranks]
     return np.maximum(profile + lengths, profile_floor(lengths))

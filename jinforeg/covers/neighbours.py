@@ -12,6 +12,7 @@ from jinforeg.covers.tuning import Plan, tuned_plan
 from jinforeg.features.rows import (
     Features,
     blocks,
+    each_block,
     listed_distances,
     middle,
     squared_norms,
@@ -189,8 +190,11 @@ class NeighbourSearch:
         if self._sparse:
             return with_norms(self._narrowed(self.points))
         right = np.empty((len(self.points), self.points.shape[1] + 1), np.float32)
-        for rows in blocks(*right.shape):
+
+        def fill(rows: slice) -> None:
             right[rows] = with_norms(self._narrowed(self.points[rows]))
+
+        each_block(fill, *right.shape)
         return right
 
     def _clipped(self, X: np.ndarray) -> np.ndarray:
@@ -206,5 +210,7 @@ class NeighbourSearch:
                 return scipy.sparse.csr_array((data, X.indices, X.indptr), X.shape)
             narrow = np.empty(X.shape, np.float32)
             for rows in blocks(*X.shape):
-                np.clip((X[rows] - centre) / scale, -FARTHEST, FARTHEST, out=narrow[rows])
+                block = X[rows] - centre
+                block /= scale
+                np.clip(block, -FARTHEST, FARTHEST, out=narrow[rows])
         return narrow

@@ -9,8 +9,10 @@ from jinforeg.checks import check_choice, is_traced
 from jinforeg.features.checking import check_features
 from jinforeg.features.rows import (
     BLOCK_ENTRIES,
+    LARGE_ENTRIES,
     Features,
-    blocks,
+    each_block,
+    gathered,
     inverse_permutation,
     squared_norms,
     squared_scale,
@@ -19,8 +21,6 @@ from jinforeg.features.rows import (
 from jinforeg.numerics import float_type
 from jinforeg.types import Metric
 
-# Above this many entries float32 input stays so, which halves the time of every pass over it.
-LARGE_ENTRIES = 1 << 20
 # Squared lengths within this factor of one leave float32 room for sums and for near pairs.
 SAFE_SQUARE = 1e18
 # The same for the largest entry in float64.
@@ -68,12 +68,15 @@ def distinct_rows(X: Features) -> Points:
         projection = X @ direction
     else:
         hashes, projection = np.empty(len(X), np.uint64), np.empty(len(X))
-        for rows in blocks(len(X), 4 * X.shape[1]):
+
+        def measure(rows: slice) -> None:
             hashes[rows] = np.einsum("ij,j->i", _scrambled(X[rows]), keys)
             projection[rows] = np.einsum("ij,j->i", X[rows], direction)
+
+        each_block(measure, len(X), 4 * X.shape[1])
     _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
     order = np.argsort(projection[first], kind="stable")
-    return Points(X[first[order]], inverse_permutation(order)[group])
+    return Points(gathered(X, first[order]), inverse_permutation(order)[group])
 
 
 def merged_points(points: Points, group: np.ndarray) -> Points:

@@ -15,7 +15,7 @@ from jinforeg import devices
 from jinforeg.checks import refuse_rows
 from jinforeg.features.checking import DENSE_ENTRIES
 from jinforeg.features.maps import WIDE_COLUMNS
-from jinforeg.features.rows import Features
+from jinforeg.features.rows import LARGE_ENTRIES, Features
 from jinforeg.missing import factorised, is_gap, looks_missing
 from jinforeg.numerics import dense, namespace
 
@@ -105,6 +105,7 @@ def _split(X: Any, categorical: np.ndarray | None) -> tuple[Features, Any, np.nd
         if not (isinstance(X, jax.Array) and X.ndim == 2 and not devices.on_cpu()):
             options = {"accept_sparse": "csr", "ensure_all_finite": False, "order": "C"}
             X = check_array(X, dtype=[np.float64, np.float32], **options)
+            X = X if X.size > LARGE_ENTRIES or not devices.on_cpu() else X.astype(float, copy=False)
         X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X
         _refuse_infinity(X, "X")
         return X, None, np.zeros(X.shape[1], bool)

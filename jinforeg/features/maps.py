@@ -16,6 +16,8 @@ from jinforeg.types import pytree
 # Above this many columns a covariance matrix costs more than the fit that it would speed up.
 WIDE_COLUMNS = 1024
 RANK_KNOTS = 256
+# Fainter directions of a kernel, whose diagonal is one, cost time and change no answer.
+LEAST_EIGENVALUE = 3e-3
 # A column that varies less than this, relative to its size, differs only by rounding.
 ROUNDING = 1e-13
 
@@ -48,10 +50,15 @@ class Standardised:
         return cls(low, high, centre, ratio(varies, xp.sqrt(variance)))
 
     def __call__(self, X: Any) -> Any:
-        X = namespace(X).clip(X, self.low[None, :], self.high[None, :])
-        X -= self.centre[None, :]
-        X *= self.scale[None, :]
-        return X.astype(float_type())
+        xp, dtype = namespace(X), X.dtype
+        with np.errstate(over="ignore"):
+            low, high, centre, scale = (
+                v.astype(dtype)[None, :] for v in (self.low, self.high, self.centre, self.scale)
+            )
+        X = xp.minimum(xp.maximum(X, low), high)
+        X -= centre
+        X *= scale
+        return X.astype(float_type(), copy=False)
 
     def unfenced(self) -> Self:
         """The same view, in which outliers stay where they are."""
@@ -184,9 +191,13 @@ def nystrom(
     distances = Kernel(landmarks, 1.0, metric).distances(landmarks)
     bandwidth = distances.mean() + (distances.mean() == 0)
     gram = xp.exp(-distances / bandwidth)
-    # The jitter keeps repeated landmarks from making the matrix singular, even in float32.
-    factor = xp.linalg.cholesky(gram + 1e-3 * xp.eye(len(gram), dtype=gram.dtype))
-    basis = xp.linalg.inv(factor).T / xp.sqrt(xp.maximum(1 - gram.mean(), 1e-6))
+    values, vectors = xp.linalg.eigh(gram)
+    kept = values > LEAST_EIGENVALUE
+    basis = (
+        vectors
+        * (kept / xp.sqrt(xp.where(kept, values, 1) * xp.maximum(1 - gram.mean(), 1e-6)))[None, :]
+    )
+    basis = basis[:, kept] if xp is np else basis
     return Kernel(landmarks, bandwidth, metric), Projection(basis)
 
 

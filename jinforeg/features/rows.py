@@ -1,16 +1,21 @@
 """Blocks, samples and distances of the rows of dense or sparse features, on the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from jinforeg.numerics import namespace, ratio
+from jinforeg.threads import in_threads
 
 # A float array or a CSR array.
 Features = Any
 # Entries in one block of host work: large enough for NumPy, small enough for the cache.
 BLOCK_ENTRIES = 1 << 17
+RUN_BLOCKS = 16
+# Above this many entries float32 input stays so, which halves the time of every pass over it.
+LARGE_ENTRIES = 1 << 20
 # Kernel views are wider than their input, so blocks count at least this many entries a row.
 LEAST_ROW_ENTRIES = 64
 # Rows enough to estimate a scale, and a centre.
@@ -116,3 +121,19 @@ def listed_matrix(columns: np.ndarray, values: np.ndarray, n_columns: int) -> Fe
     start = np.arange(0, columns.size + 1, columns.shape[1], dtype=np.int32)
     shape = len(columns), n_columns
     return scipy.sparse.csr_array((values.ravel(), columns.ravel(), start), shape)
+
+
+def each_block(work: Callable[[slice], Any], n_rows: int, row_entries: float) -> None:
+    """Call `work` on each of the `blocks`. Threads share them, in runs long enough to pay."""
+    slices = blocks(n_rows, row_entries)
+    runs = [slices[start : start + RUN_BLOCKS] for start in range(0, len(slices), RUN_BLOCKS)]
+    in_threads(lambda run: [work(rows) for rows in run], runs)
+
+
+def gathered(X: Features, rows: np.ndarray) -> Features:
+    """`X[rows]`. Threads share a large copy, most of whose time goes to touching new memory."""
+    if not isinstance(X, np.ndarray):
+        return X[rows]
+    result = np.empty((len(rows), X.shape[1]), X.dtype)
+    each_block(lambda part: X.take(rows[part], 0, result[part], "clip"), *result.shape)
+    return result

@@ -18,6 +18,7 @@ from jinforeg.features.maps import (
     nystrom,
     principal_axes,
 )
+from jinforeg.features.rows import gathered
 from jinforeg.few_labels.links import Links, link_points
 from jinforeg.loops import over_blocks, repeat, updated
 from jinforeg.mixture.cover_member import compiling_meanwhile, shared_size
@@ -79,8 +80,8 @@ def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int, has_prior: b
     links = shared_size(link_points(cover)) if xp is np else link_points(cover)
     if scaled is None:
         return Scene(links, point, row, sample, {}, {})
-    sources = {"scaled": scaled[row]}
-    sources["raw"] = sources["scaled"] if raw is None else raw[row]
+    sources = {"scaled": gathered(scaled, row)}
+    sources["raw"] = sources["scaled"] if raw is None else gathered(raw, row)
     with compiling_meanwhile(links, n_classes, has_prior):
         views = _views(cover, sources, sample, n_classes)
     return Scene(links, point, row, sample, sources, views)

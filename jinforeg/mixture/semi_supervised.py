@@ -16,10 +16,6 @@ from jinforeg.mixture.training import Trainer
 from jinforeg.numerics import matmul, namespace, normalised, ratio
 from jinforeg.settings import TUNED
 
-# Up to this many points times classes, five more runs of the cover cost too little to spare.
-CHEAP_ENTRIES = 100_000
-# With lower prior odds, the cover must prove itself on folds.
-TRUSTED_ODDS = 4
 BALANCING_STEPS = 30
 
 
@@ -58,9 +54,11 @@ def fit_scene(scene: Scene, labels: Labels, class_prior: Any, plan: Plan) -> Res
     if plan.true_distances:
         margin = TUNED.sheet_conductance / (conductance + 1e-6)
         odds += xp.minimum(margin**4, 1 / TUNED.negligible)
-    # On a large cover with clean gaps, a label hardly moves what its neighbours say of it. So that
+    # On sheets, a label among many points hardly moves what its neighbours say of it. So that
     # stands in for the folds, which would take most of the time.
-    held_out = xp.asarray((odds < TRUSTED_ODDS) | (cover.probs.size <= CHEAP_ENTRIES))
+    sparse_labels = (scene.mass > 0).sum() >= TUNED.points_per_label * len(labels.point)
+    all_reached = (scene.mass * ~cover.reached).sum() < TUNED.negligible
+    held_out = xp.asarray(~((odds >= 1) & sparse_labels & all_reached))
     hidden = labels.hidden()
     probs = where_needed(
         held_out,

@@ -5,21 +5,24 @@ On the host, members without weight are skipped.
 """
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jinforeg.features.maps import Kernel
 from jinforeg.loops import in_jax, repeat
 from jinforeg.mixture.members import Fitted, Member
-from jinforeg.mixture.training import Trainer, likelihoods
+from jinforeg.mixture.training import Trainer, Trial, likelihoods
 from jinforeg.numerics import matmul, namespace, normalised
 from jinforeg.settings import TUNED
+from jinforeg.threads import in_threads
 
 # Choices are made on at most this many rows. The L2 weight is a prior, so it carries over to more.
-SELECTION_ROWS = 5000
+SELECTION_ROWS = 10_000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
 KERNEL_ROWS = 50_000
 MIXING_STEPS = 100
+THREADED_ENTRIES = 10_000
 
 
 class Outsider(NamedTuple):
@@ -54,7 +57,7 @@ def fit_stack(
     labels, hidden = selector.labels, selector.labels.hidden()
     xp, alone = namespace(hidden), len(members) == 1 and outsider is None
     tested = len(hidden) > 0 and (search or not alone)
-    trials = [selector.trial(member, hidden, search) if tested else None for member in members]
+    trials = [None] * len(members) if not tested else _trials(selector, members, hidden, search)
     probs = [0 * labels.evidence if trial is None else trial.probs for trial in trials]
     prior = normalised(xp.asarray([member.prior for member in members], labels.weight.dtype))
     if outsider is not None:
@@ -109,6 +112,24 @@ def mixture_weights(chances: Any, importance: Any, prior: Any) -> Any:
 
     weights = repeat(MIXING_STEPS, step, normalised(prior))
     return normalised(weights * (weights >= TUNED.negligible))
+
+
+def _trials(trainer: Trainer, members: Sequence[Member], hidden: Any, search: bool) -> list[Any]:
+    """Each member's trial. Those on one view share its design, and so a thread."""
+
+    def on_view(view: str) -> dict[Member, Trial]:
+        return {m: trainer.trial(m, hidden, search) for m in members if m.view == view}
+
+    views = list(dict.fromkeys(member.view for member in reversed(members)))  # Kernels first.
+    # Threads gain nothing while the products are too small to outlast Python's lock.
+    in_parallel = (
+        not in_jax(hidden)
+        and len(views) > 1
+        and hidden.size * trainer.labels.evidence.shape[1] > THREADED_ENTRIES
+    )
+    found = in_threads(on_view, views) if in_parallel else map(on_view, views)
+    trials = dict(ChainMap(*found))
+    return [trials[member] for member in members]
 
 
 def _mixed_or_first(weights: Any, chances: Any, share: Any) -> Any:
