@@ -35,12 +35,12 @@ class Settings(NamedTuple):
     one_way_weight: float = 0.25
     # Scores beyond this are spikes at weakly linked labels, which say little about the rest.
     largest_potential: float = 3.0
-    # Where evidence crosses the cover in T hops, 36 max(1, T / 12)^3 steps of the linear solve
+    # Where evidence crosses the cover in T hops, 48 max(1, T / 12)^3 steps of the linear solve
     # are enough. Later steps fit stray clumps and leave accuracy as it is.
     few_hops: int = 12
     # Walk steps that probe the cover for a class's share. The labels of a class share them: a lone
     # label must probe a wide patch, to say more about its class than about its own spot.
-    walk_steps: int = 40
+    walk_steps: int = 50
     # Labels per class at which the two readings of the shares count alike. The walk needs fewer
     # labels, but it favours dense classes however many there are.
     equal_trust_labels: int = 15

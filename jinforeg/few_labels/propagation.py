@@ -159,7 +159,7 @@ def _conjugate_gradients(
         touched = _dot(links.mass, jnp.sign(jnp.abs(u).sum(axis=1)))
         crossing = (touched - state.touched) * steps / STEPS_PER_TEST > CROSSING_GROWTH * touched
         hops = jnp.where(crossing, steps, state.hops)
-        enough = steps >= 3 * TUNED.few_hops * jnp.maximum(hops / TUNED.few_hops, 1) ** 3
+        enough = steps >= 4 * TUNED.few_hops * jnp.maximum(hops / TUNED.few_hops, 1) ** 3
         return _Progress(inner, n_iter, touched, hops, (settled & ~crossing) | enough)
 
     def unfinished(state: _Progress) -> jax.Array:
