@@ -193,12 +193,11 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
 
     def counted(own: Any, attentive: Any) -> _Counts:
         of_answer = segment_sums(own, votes.answer, len(votes.worker))
-        pooled = (
-            segment_sums(
-                take(attentive, votes.worker)[:, None] * of_answer, votes.label, n_classes
-            ).T
-            + 1
-        )
+        pooled = segment_sums(
+            take(attentive, votes.worker)[:, None] * of_answer, votes.label, n_classes
+        ).T
+        # Before any vote, the crowd is taken to be mostly right.
+        pooled += TUNED.annotator_prior_votes * identity + 1 / n_classes
         right = segment_sums(
             (of_answer * take(identity, votes.label)).sum(axis=1), votes.worker, n_workers
         )

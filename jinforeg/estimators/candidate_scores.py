@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
+from jinforeg.candidates.annotators import Votes, annotator_em
 from jinforeg.estimators.labels import align_columns, read_labels
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence, require_labels
 from jinforeg.types import MatrixLike
@@ -74,6 +75,9 @@ def _predictions_and_evidence(
     p = estimator.predict_proba(X)
     final = _final_estimator(estimator)
     known = np.asarray(estimator.classes_).tolist()
+    if isinstance(y, Votes):  # Scored against the class that the votes alone favour.
+        fit = annotator_em(on_rows(y, X, len(p)), None)
+        y = np.where(has_evidence(fit.evidence), y.classes[fit.probs.argmax(axis=1)], None)  # type: ignore[call-overload]
     names, raw = read_labels(
         y,
         len(p),

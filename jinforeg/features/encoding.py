@@ -23,6 +23,8 @@ from jinforeg.numerics import dense, namespace
 SAMPLE_ROWS = 2048
 # A column keeps its commonest categories, and the others share one indicator.
 MAX_CATEGORIES = 100
+# Text is a category if more than this part of its distinct values spell no number.
+STRAY_WORDS = 0.1
 
 
 class Encoder(NamedTuple):
@@ -121,7 +123,7 @@ def _split(X: Any, categorical: np.ndarray | None) -> tuple[Features, Any, np.nd
 def _named_columns(X: Any, categorical: Any) -> list[tuple[Any, np.ndarray, bool]] | None:
     """Each column's name, values and whether it is declared categorical; `None` for numbers."""
     if nw.dependencies.is_into_dataframe(X) and all(np.shape(X)):
-        if hasattr(X, "iloc"):  # pandas allows any names, and repeated ones.
+        if hasattr(X, "iloc"):  # pandas allows names that are not strings.
             series = [nw.from_native(column, series_only=True) for _, column in X.items()]
         else:
             series = list(nw.from_native(X, eager_only=True).iter_columns())
@@ -158,6 +160,8 @@ def _read_column(
     try:
         distinct, codes = factorised(values)
         distinct = [None if is_gap(value) else value for value in distinct]
+        if categorical or (declared and categorical is None):
+            return np.array([_spelled(value) for value in distinct], object)[codes]
         parsed = np.array([_number(value) for value in distinct], float)
     except TypeError as error:
         raise UnusableColumnError(
@@ -165,11 +169,9 @@ def _read_column(
             f"a gap ({error}). Drop the column, or encode it."
         ) from None
     word = np.isnan(parsed) & [not (v is None or looks_missing(v)) for v in distinct]
-    if categorical is None:
-        # Strings that all spell numbers are numbers, but a few words among many are a mistake.
-        categorical = declared or (word.any() and word.mean() > 1 / MAX_CATEGORIES**0.5)
-    if categorical:
-        return np.array([_spelled(value) for value in distinct], object)[codes]
+    # Strings that all spell numbers are numbers, and a few words among many are a mistake.
+    if categorical is None and word.mean() > STRAY_WORDS:
+        return _read_column(name, values, declared, True)
     if word.any():
         example = distinct[word.argmax()]
         refuse_rows(word[codes], f"Column {name!r} holds numbers, but has text like {example!r}")

@@ -44,6 +44,7 @@ MEMBERS = (
     Member("maxent", "rbf", 0.05),
     Member("maxent", "laplace", 0.03, sharpness=3),
     Member("gaussian", "other_scale", 0.05, prior=0.5),
+    Member("maxent", "other_scale", 0.05, prior=0.5, sharpness=2),
 )
 
 
@@ -63,7 +64,10 @@ class Scene(NamedTuple):
 
     @property
     def members(self) -> list[Member]:
-        return [member for member in MEMBERS if member.view in self.views]
+        """Those whose view the features allow. Gaussians need few columns."""
+        narrow = "laplace" in self.views
+        usable = (m for m in MEMBERS if narrow or m.name != "gaussian_other_scale")
+        return [member for member in usable if member.view in self.views]
 
 
 def make_scene(cover: Cover, scaled: Any, raw: Any, n_classes: int, has_prior: bool) -> Scene:
@@ -112,10 +116,10 @@ def _views(cover: Cover, sources: Sources, sample: Any, n_classes: int) -> dict[
     if scaled.shape[1] <= TUNED.components and not scipy.sparse.issparse(scaled):
         ranks = base.then(Ranks.fit(base(sources, sample)))
         views["laplace"] = ranks.then(*nystrom(ranks(sources, sample), LANDMARKS, "cityblock"))
-        # Whether the columns share a unit was a guess, so one member takes the other side.
-        views["other_scale"] = View(
-            "raw", (Standardised.fit(sources["raw"][sample], sources["raw"] is scaled),)
-        )
+    if not scipy.sparse.issparse(scaled):
+        # Whether the columns share a unit was a guess, so some members take the other side.
+        other = View("raw", (Standardised.fit(sources["raw"][sample], sources["raw"] is scaled),))
+        views["other_scale"] = other.then(Standardised.fit(other(sources, sample), each=False))
     return views
 
 

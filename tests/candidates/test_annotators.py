@@ -7,6 +7,7 @@ from scipy.special import softmax
 from sklearn.datasets import make_blobs
 
 import jinforeg as jr
+from tests.problems import few_labels
 
 X, TRUTH = make_blobs(240, centers=[[0, 0], [3, 0], [0, 3]], random_state=0)
 RIGHT = 0.7 * np.eye(3) + 0.1
@@ -118,3 +119,13 @@ def test_tasks_that_fit_both_positions_and_the_index_must_be_told_apart():
         assert accuracy(model.label_distributions_, truth) == 1
     with pytest.raises(ValueError, match="neither all positions"):
         model.fit(X[:100], jr.read_votes(frame))
+
+
+@pytest.mark.parametrize("make", [jr.InfoRegClassifier, jr.PartialLabelClassifier])
+@pytest.mark.parametrize("per_class", [1, 3])
+def test_a_few_votes_by_one_annotator_are_about_as_good_as_labels(make, per_class):
+    y = few_labels(TRUTH, per_class)
+    votes = jr.read_votes(long(y[:, None]))
+    model = make().fit(X, votes)
+    assert model.score(X, TRUTH) > make().fit(X, y).score(X, TRUTH) - 0.05
+    assert model.score(X, votes) == model.score(X, y)

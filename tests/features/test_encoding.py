@@ -66,6 +66,11 @@ def test_dates_count_as_time():
         assert ((time - time[0]) / 86_400e6).tolist() == [0, 2, 2, 8]
 
 
+def test_binned_numbers_are_categories():
+    frame = pd.DataFrame({"age": pd.cut([5, 50, 7, 60], [0, 18, 99])})
+    assert Encoder.fit(frame)[1].tolist() == [[1, 0], [0, 1], [1, 0], [0, 1]]
+
+
 def test_categories_keep_their_meaning_at_predict():
     encoder = Encoder.fit(pd.DataFrame({"zip": pd.Categorical([10, 20, 10, 20])}))[0]
     assert encoder(pd.DataFrame({"zip": [20.0, np.nan, 30]})).tolist() == [[0, 1], [0, 0], [0, 0]]
