@@ -189,7 +189,7 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
     entropy = take(ratio(-by_habit, n_votes), voter)[:, None]
     tally = segment_sums(entropy * take(identity, said), votes.task, n_tasks)
     voted = tally.any(axis=1, keepdims=True) | is_gold
-    power = 1 if log_p is None else TUNED.vote_power
+    power, strength = 1 if log_p is None else TUNED.vote_power, TUNED.annotator_prior_votes
 
     def counted(own: Any, attentive: Any) -> _Counts:
         of_answer = segment_sums(own, votes.answer, len(votes.worker))
@@ -197,21 +197,17 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
             take(attentive, votes.worker)[:, None] * of_answer, votes.label, n_classes
         ).T
         # Before any vote, the crowd is taken to be mostly right.
-        pooled += TUNED.annotator_prior_votes * identity + 1 / n_classes
+        pooled += strength * identity + 1 / n_classes
         right = segment_sums(
             (of_answer * take(identity, votes.label)).sum(axis=1), votes.worker, n_workers
         )
         usual = xp.trace(pooled) / pooled.sum()
-        accuracy = (right + TUNED.prior_rows * usual) / (n_votes + TUNED.prior_rows)
+        accuracy = (right + strength * usual) / (n_votes + strength)
         of_worker = segment_sums(of_answer, votes.worker, n_workers)
         return _Counts(of_answer, of_worker, accuracy, normalised(pooled * (1 - identity)))
 
     def step(state: _State) -> _State:
-        q, strength, own = (
-            state.average,
-            TUNED.annotator_prior_votes,
-            take(state.average, votes.task),
-        )
+        q, own = state.average, take(state.average, votes.task)
         counts = counted(own, state.attentive)
         expected = strength * counts.usual(votes.worker, votes.label)
         given = xp.maximum(take(counts.of_answer, votes.answer) - own, 0) + take(
@@ -220,7 +216,9 @@ def annotator_em(votes: Votes, log_p: Any) -> Annotators:
         chance = given / (xp.maximum(take(counts.of_worker, voter) - own, 0) + strength)
         each = power * take(state.attentive, voter)[:, None] * xp.log(chance)
         log_evidence = segment_sums(each, votes.task, n_tasks)
-        prior = xp.log((voted * q).sum(axis=0, keepdims=True) + 1) if log_p is None else log_p
+        prior = (
+            xp.log((voted * q).sum(axis=0, keepdims=True) + strength) if log_p is None else log_p
+        )
         new_q = xp.where(is_gold, gold, softmax(log_evidence + prior)).astype(q.dtype)
 
         # Bayes' rule on whether each worker looks at the task, from what the others say of it.

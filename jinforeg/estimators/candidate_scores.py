@@ -9,6 +9,7 @@ from sklearn.pipeline import Pipeline
 
 from jinforeg.candidates.annotators import Votes, annotator_em
 from jinforeg.estimators.labels import align_columns, read_labels
+from jinforeg.estimators.votes import on_rows
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence, require_labels
 from jinforeg.types import MatrixLike
 

@@ -73,6 +73,9 @@ class Induction(Judged):
             self.proba(self.X),
             tilted(self.labels.evidence.astype(float), self.result.tilt),
         )
+        if self.judged is not None:
+            probs[self.rows] = self.judged
+            return probs
         if self.plan.beta and self.plan.ambiguous:
             probs[self.held_out.rows] = self.calibration(self.held_out.probs)
         probs[self.rows] = posterior(probs[self.rows] ** self.plan.beta, evidence)
@@ -81,9 +84,6 @@ class Induction(Judged):
     def label_distributions(self) -> np.ndarray:
         """Each row's posterior, from a fit that did not see it, or else its prediction."""
         return self._distributions.copy()
-
-    def judged_by_folds(self) -> "Induction":
-        return self
 
 
 def _canonical_order(X: Features, evidence: np.ndarray) -> np.ndarray:

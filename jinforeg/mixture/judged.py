@@ -1,14 +1,13 @@
 """An eager fit that is judged by hiding its labels. Reruns are made on first use, and kept."""
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from jinforeg.mixture.calibration import Calibration, fit_calibration
 from jinforeg.mixture.diagnostics import HeldOut, refuted_rows
 from jinforeg.mixture.folds import Labels
-from jinforeg.objectives.free_energy import posterior
 
 
 class Judged:
@@ -17,8 +16,7 @@ class Judged:
     rows: np.ndarray  # those with evidence, in the order of `labels`
     labels: Labels
     class_prior: np.ndarray
-    posteriors: np.ndarray  # for `rows`, given their own evidence
-    _by_folds = False
+    judged: Any = None  # posteriors for `rows` from a model of their annotators, if there is one
 
     def hidden_probs(self, trusted: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """For each label, what the other `trusted` ones say of it, and whether they reach it."""
@@ -55,10 +53,3 @@ class Judged:
     def calibration(self) -> Calibration:
         _, evidence, probs, reached, weight = self.held_out
         return fit_calibration(probs[reached], evidence[reached], weight[reached])
-
-    def judged_by_folds(self) -> Self:
-        """Take each row's posterior from the fit that did not see it. Others echo its evidence."""
-        probs = self.calibration(self.held_out.probs)
-        self.posteriors[self.labels.fold >= 0] = posterior(probs, self.held_out.evidence)
-        self._by_folds = True
-        return self

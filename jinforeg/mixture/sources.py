@@ -79,16 +79,19 @@ def fit_evidence(
 
 
 def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged, Annotators]:
-    """Judge the annotators by each other, and then beside models that have not seen the row."""
+    """Judge the annotators by each other, then again beside a model that has not seen the row."""
     annotators = annotator_em(votes, None)
-    fitted = fit(normalised(annotators.evidence**TUNED.vote_power), weight)
+    evidence = annotators.evidence**TUNED.vote_power
     for _ in range(VOTE_ROUNDS):
+        # On softer evidence, the model learns fewer of the crowd's errors.
+        fitted = fit(normalised(np.sqrt(evidence)), weight)
         probs = np.tile(fitted.class_prior, (votes.shape[0], 1))
         probs[fitted.held_out.rows] = fitted.calibration(fitted.held_out.probs)
         annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
-        fitted = fit(annotators.evidence, weight)
+        evidence = annotators.evidence
     report_convergence(annotators.converged, "The annotators' confusions did not settle.")
-    return fitted.judged_by_folds(), annotators
+    fitted.judged = annotators.probs[fitted.rows]
+    return fitted, annotators
 
 
 def _fit_priors(

@@ -73,7 +73,8 @@ class Transduction(Judged):
 
     def pooled(self, shown: Any = 1) -> np.ndarray:
         """The weight that the `shown` labels give to each class, at each labelled point."""
-        weighted = (shown * self.labels.weight)[:, None] * self.posteriors
+        posteriors = self.posteriors if self.judged is None else self.judged
+        weighted = (shown * self.labels.weight)[:, None] * posteriors
         return segment_sums(weighted, self._place, len(self.labelled_points))
 
     def winners(self, probs: np.ndarray) -> np.ndarray:
@@ -99,7 +100,7 @@ class Transduction(Judged):
     def own_probs(self) -> np.ndarray:
         """For the rows with evidence at each labelled point: calibrated, within what it allows."""
         own = normalised(self.pooled())
-        return own if self._by_folds else self.calibration(own, own > 0)
+        return self.calibration(own, own > 0) if self.judged is None else own
 
     def label_distributions(self) -> np.ndarray:
         """Calibrated probabilities for each row."""
