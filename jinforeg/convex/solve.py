@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jinforeg import devices
 from jinforeg.checks import UnreachedWarning, check_choice, forbid_gradient, is_traced, refuse_rows
 from jinforeg.convex.chunks import in_chunks, under_jit
 from jinforeg.convex.closures import as_closure
@@ -17,7 +16,7 @@ from jinforeg.convex.constraints import unequal_weights
 from jinforeg.convex.core import Form, Inputs, Solution, Solver, on_rows, solve_points
 from jinforeg.convex.penalty import Penalty
 from jinforeg.convex.phases import METHODS
-from jinforeg.covers.cover import Cover, with_weights
+from jinforeg.covers.cover import Cover
 from jinforeg.devices import pad_rows, padded_size
 from jinforeg.evidence import as_evidence, has_evidence, require_labels
 from jinforeg.numerics import normalised
@@ -84,29 +83,9 @@ def solve(
     if is_traced(inputs, cover.rows) or under_jit():
         return on_rows(solve_points(inputs, form), cover.rows.point)
     with elapsed_time("solve"):
-        # float32 stalls where the budget and the regions' weights both have to move.
-        if (criterion, constraint, penalty) == ("minimax", "expected", None):
-            solution = on_rows(_in_float64(inputs, form), cover.rows.point)
-        else:
-            solution = on_rows(in_chunks(inputs, form)[0], cover.rows.point)
+        solution = on_rows(in_chunks(inputs, form)[0], cover.rows.point)
     _report(solution, constraint, penalty is not None)
     return solution
-
-
-def _in_float64(inputs: Inputs, form: Form) -> Solution:
-    """The solution in the cover's precision, found in float64 on any device that has it."""
-
-    def cast(tree: Any, dtype: Any) -> Any:
-        return jax.tree.map(
-            lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, jax.device_get(tree)
-        )
-
-    if devices.platform() == "tpu":
-        return in_chunks(inputs, form)[0]
-    with jax.enable_x64(True):
-        wide = cast(inputs, np.float64)
-        solution = in_chunks(wide._replace(cover=with_weights(wide.cover)), form)[0]
-    return cast(solution, inputs.cover.mass.dtype)
 
 
 def pose(
