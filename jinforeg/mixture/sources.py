@@ -11,7 +11,7 @@ from jinforeg.checks import refuse_rows
 from jinforeg.devices import pad_rows
 from jinforeg.evidence import has_evidence
 from jinforeg.mixture.judged import Judged
-from jinforeg.numerics import normalised
+from jinforeg.numerics import normalised, ratio
 from jinforeg.progress import report_convergence
 from jinforeg.settings import TUNED
 
@@ -83,8 +83,7 @@ def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged,
     annotators = annotator_em(votes, None)
     evidence = annotators.evidence**TUNED.vote_power
     for _ in range(VOTE_ROUNDS):
-        # On softer evidence, the model learns fewer of the crowd's errors.
-        fitted = fit(normalised(np.sqrt(evidence)), weight)
+        fitted = fit(_softened(evidence), weight)
         probs = np.tile(fitted.class_prior, (votes.shape[0], 1))
         probs[fitted.held_out.rows] = fitted.calibration(fitted.held_out.probs)
         annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
@@ -92,6 +91,12 @@ def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged,
     report_convergence(annotators.converged, "The annotators' confusions did not settle.")
     fitted.judged = annotators.probs[fitted.rows]
     return fitted, annotators
+
+
+def _softened(evidence: np.ndarray) -> np.ndarray:
+    """Odds beyond four to one grow as their root, so a model learns fewer of the crowd's errors."""
+    odds = ratio(evidence, evidence.max(axis=1, keepdims=True))
+    return normalised(np.maximum(odds, np.sqrt(odds) / 2))
 
 
 def _fit_priors(

@@ -124,8 +124,10 @@ def test_tasks_that_fit_both_positions_and_the_index_must_be_told_apart():
 @pytest.mark.parametrize("make", [jr.InfoRegClassifier, jr.PartialLabelClassifier])
 @pytest.mark.parametrize("per_class", [1, 3])
 def test_a_few_votes_by_one_annotator_are_about_as_good_as_labels(make, per_class):
-    y = few_labels(TRUTH, per_class)
-    votes = jr.read_votes(long(y[:, None]))
-    model = make().fit(X, votes)
-    assert model.score(X, TRUTH) > make().fit(X, y).score(X, TRUTH) - 0.05
-    assert model.score(X, votes) == model.score(X, y)
+    losses = []
+    for y in (few_labels(TRUTH, per_class, seed) for seed in range(4)):
+        votes = jr.read_votes(long(y[:, None]))
+        model = make().fit(X, votes)
+        losses.append(make().fit(X, y).score(X, TRUTH) - model.score(X, TRUTH))
+        assert model.score(X, votes) == model.score(X, y)
+    assert np.mean(losses) < 0.05
