@@ -1,8 +1,12 @@
 import gc
 import os
+from importlib.metadata import version
 
 # Each core has a test worker, and idle threads of the others would spin on it.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PJRT_NPROC="1")
+# The older code generator compiles a quarter sooner, but later versions refuse its flag.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest

@@ -1,5 +1,6 @@
 """The other tests turn XLA's optimisations off to compile sooner. Users have them on."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -21,4 +22,5 @@ assert solution.converged and abs(solution.probs[:, 1] - exact).max() < 2e-3
 
 
 def test_the_classifier_and_the_solver_as_users_run_them():
-    subprocess.run([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[1], check=True)
+    options = {"cwd": Path(__file__).parents[1], "env": os.environ | {"XLA_FLAGS": ""}}
+    subprocess.run([sys.executable, "-c", SCRIPT], check=True, **options)

@@ -83,7 +83,7 @@ def density_cover(
 ) -> DensityCover:
     """Equal, overlapping intervals or boxes under a density (section 3.2).
 
-    Atoms where the density is zero carry no information and stay unreached.
+    Atoms where the density is zero carry no information, and join no others.
 
     Args:
         pdf: Maps `m` points, `(m,)` or `(m, 2)`, to `m` densities, which need not be normalised.

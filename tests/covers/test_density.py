@@ -38,7 +38,8 @@ def test_the_average_tends_to_fisher_information_over_twice_the_dimension(dimens
 
 def test_a_gap_in_the_density_separates_the_classes():
     cover = jr.density_cover(lambda x: np.abs(x) > 0.3, (-1, 1), 39)
-    with pytest.warns(jr.UnreachedWarning, match="12 of 40 rows"):
+    # Of the twelve empty atoms, the outer two share a region with a full one, and follow it.
+    with pytest.warns(jr.UnreachedWarning, match="10 of 40 rows"):
         solution = jr.solve(cover, cover.place_labels([-0.9, 0.9], [0, 1]), b=0.1)
     found = solution.probs[cover.locate([-0.4, 0, 0.4]), 1]
     np.testing.assert_allclose(found, [0.1, 0.5, 0.9], atol=1e-6)
