@@ -1,6 +1,7 @@
-"""Every number found by tuning that shapes the classifiers' answers, each with its reason.
+"""The numbers found by tuning that shape the classifiers' answers, each with its reason.
 
-They were designed on the open sets of `docs/figures.md`. Tolerances, size limits and guards against
+They were designed on the open sets of `docs/figures.md`. Each member's own settings are in the tables
+of `mixture/scene.py` and `mixture/supervised.py`. Tolerances, size limits and guards against
 rounding stay beside their code.
 """
 
@@ -22,19 +23,32 @@ class Settings(NamedTuple):
     giant_factor: float = 30.0
     # Principal components are nearly uncorrelated on any part of the rows that they came from.
     principal_correlation: float = 0.1
+    # Their deviations also fall, up to this much noise.
+    order_noise: float = 1.3
     # In mixed units, no value counts as more than this many deviations from the mean.
     largest_score: float = 4.0
     # What lies this many times further out than the data reaches is an outlier, or a far query.
     far: float = 10.0
 
     # The cover.
+    # A region holds at most this part of the distinct rows, so that it stays local.
+    largest_region: float = 0.25
     # A link as long as both ends' regions are wide keeps exp(-5) of the weight. Steeper links
     # follow thin manifolds better, but cut small groups loose; 4 to 6 score alike.
     link_decay: float = 5.0
+    # No link counts as longer than this, so that an outlier stays connected in float32.
+    longest_link: float = 2.0
     # A neighbour that does not list the point back is far more often of another class.
     one_way_weight: float = 0.25
     # Scores beyond this are spikes at weakly linked labels, which say little about the rest.
     largest_potential: float = 3.0
+    # Steps that smooth what is left of those spikes, before the leak is measured.
+    leak_steps: int = 3
+    # Stop when doubling the steps, at the present rate, would change the solution by this part of
+    # itself. A residual norm would stop while evidence is still travelling down a long chain.
+    settled_change: float = 0.1
+    # Evidence is still crossing while doubling the steps would reach this much more mass.
+    crossing_growth: float = 0.1
     # Where evidence crosses the cover in T hops, 48 max(1, T / 12)^3 steps of the linear solve
     # are enough. Later steps fit stray clumps and leave accuracy as it is.
     few_hops: int = 12
@@ -68,10 +82,14 @@ class Settings(NamedTuple):
     points_per_label: int = 100
     # The part of a smoothed row that comes from its neighbours.
     smoothing: float = 0.85
+    # Later steps move the smoothed features too little to matter.
+    smoothing_steps: int = 6
     # Wider features are projected on this many principal components, and Gaussians take half.
     components: int = 128
     # The unlabelled rows together weigh at most this many times the labels in the Gaussians' EM.
     unlabelled_weight: float = 3.0
+    # They draw a wrong model away from the labels, so with them EM stops early.
+    steps_with_unlabelled: int = 12
     # A prior is worth this many rows: on the members' weights, on a class's variances, and on a
     # point whose duplicates have labels.
     prior_rows: float = 2.0
@@ -81,6 +99,12 @@ class Settings(NamedTuple):
     annotator_prior_votes: float = 5.0
     # A row's votes share its difficulty, so beside a model their likelihood is raised to this.
     vote_power: float = 0.65
+    # Standard errors by which the labels must contradict a class prior to overrule it.
+    refuting_errors: float = 4.0
+    # Times that the annotators and the model are fitted to each other. More gain little.
+    vote_rounds: int = 3
+    # Priors on this many times more rows than have a label would drown the labels, right or wrong.
+    drowning_ratio: int = 4
     # Calibration before any label is held out: the centres of its log-normal priors.
     usual_power: float = 0.7
     usual_doubt: float = 0.15

@@ -96,7 +96,7 @@ def _share_a_unit(descending: np.ndarray) -> bool:
 def _look_principal(X: Features, columns: np.ndarray) -> bool:
     """Nearly uncorrelated, and with deviations that fall, up to the noise of a sample."""
     deviation = dense(X[:, columns[:MAX_COMPARED]]).std(axis=0)
-    falling = (deviation <= 1.3 * np.minimum.accumulate(deviation)).all()
+    falling = (deviation <= TUNED.order_noise * np.minimum.accumulate(deviation)).all()
     limit = TUNED.principal_correlation + X.shape[0] ** -0.5
     return bool(falling and _correlations(X, columns).mean() < limit)
 

@@ -15,12 +15,8 @@ from jinforeg.programs import still_wanted
 from jinforeg.settings import TUNED
 from jinforeg.types import T, pytree
 
-# No link counts as longer than this, so that an outlier stays connected in float32.
-LONGEST_LINK = 2.0
 # Distances this close to a region's edge are inside it, whatever the rounding.
 EDGE_TOLERANCE = 1e-4
-# Steps that smooth what is left of those spikes, before the leak is measured.
-LEAK_STEPS = 3
 
 
 @pytree
@@ -91,7 +87,10 @@ class Links:
         start = without_spikes(scores)
         start -= (weight * start).sum(axis=0, keepdims=True) / weight.sum()
         u, moved = self.loop(
-            0, LEAK_STEPS + 1, lambda _, us: (us[1], self.sums(us[1]) / degree), (start, start)
+            0,
+            TUNED.leak_steps + 1,
+            lambda _, us: (us[1], self.sums(us[1]) / degree),
+            (start, start),
         )
         return jnp.clip(ratio((weight * u * (u - moved)).sum(), (weight * u**2).sum()), 0, 1)
 
@@ -133,7 +132,9 @@ def _length_weights(cover: Any, linked: jax.Array) -> jax.Array:
     members, squared, xp = cover.members, cover.geometry.squared_distance, namespace(linked)
     reach = safe_sqrt(-members.row_minima(-(linked * squared).max(axis=0)))
     own, other = members.per_line(reach)[None, :], take(reach, members.index)
-    weight = xp.exp(-TUNED.link_decay * xp.minimum(ratio(ratio(squared, own), other), LONGEST_LINK))
+    weight = xp.exp(
+        -TUNED.link_decay * xp.minimum(ratio(ratio(squared, own), other), TUNED.longest_link)
+    )
     return xp.where(
         squared <= other**2 * (1 + EDGE_TOLERANCE), weight, TUNED.one_way_weight * weight
     )

@@ -17,11 +17,6 @@ from jinforeg.programs import still_wanted
 from jinforeg.settings import TUNED
 from jinforeg.types import MatrixLike
 
-# Stop when doubling the steps, at the present rate, would change the solution by this part of
-# itself. A residual norm would stop while evidence is still travelling down a long chain.
-SETTLED_CHANGE = 0.1
-# Evidence is still crossing while doubling the steps would reach this much more mass.
-CROSSING_GROWTH = 0.1
 # Steps between two tests of convergence, each of which costs about one step.
 STEPS_PER_TEST = 6
 # Exact arithmetic needs at most one step per point; rounding delays that.
@@ -155,9 +150,11 @@ def _conjugate_gradients(
         u, n_iter = inner[0], state.n_iter + STEPS_PER_TEST
         steps = n_iter.astype(u.dtype)
         change = variation(u - state.inner[0]) * steps / STEPS_PER_TEST
-        settled = (links.mass[:, None] * (change - SETTLED_CHANGE * variation(u))).sum() <= 0
+        settled = (links.mass[:, None] * (change - TUNED.settled_change * variation(u))).sum() <= 0
         touched = _dot(links.mass, jnp.sign(jnp.abs(u).sum(axis=1)))
-        crossing = (touched - state.touched) * steps / STEPS_PER_TEST > CROSSING_GROWTH * touched
+        crossing = (
+            touched - state.touched
+        ) * steps / STEPS_PER_TEST > TUNED.crossing_growth * touched
         hops = jnp.where(crossing, steps, state.hops)
         enough = steps >= 4 * TUNED.few_hops * jnp.maximum(hops / TUNED.few_hops, 1) ** 3
         return _Progress(inner, n_iter, touched, hops, (settled & ~crossing) | enough)

@@ -29,8 +29,6 @@ from jinforeg.threads import in_threads
 
 # Points that stand for all, in fitting views and as the Gaussians' unlabelled rows.
 SAMPLE_POINTS, SAMPLE_PER_CLASS = 2048, 20
-# Later steps move the smoothed features too little to matter.
-SMOOTHING_STEPS = 6
 # Few labels cannot use more.
 LANDMARKS = 256
 
@@ -154,7 +152,7 @@ def _smoothed(cover: Cover, features: Any) -> Any:
 
     def walk(columns: Any) -> Any:
         own = (1 - TUNED.smoothing) * columns
-        return repeat(SMOOTHING_STEPS, lambda _, u: scale * spread(u) + own, columns)
+        return repeat(TUNED.smoothing_steps, lambda _, u: scale * spread(u) + own, columns)
 
     scale = ratio(TUNED.smoothing, spread(xp.ones_like(features[:, :1])))
     if xp is not np:

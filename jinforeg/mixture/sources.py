@@ -15,11 +15,6 @@ from jinforeg.numerics import normalised, ratio
 from jinforeg.progress import report_convergence
 from jinforeg.settings import TUNED
 
-# Priors on this many times more rows than have a label would drown the labels, right or wrong.
-DROWNING_RATIO = 4
-# Times that the annotators and the model are fitted to each other. More gain little.
-VOTE_ROUNDS = 3
-
 
 class Given(NamedTuple):
     """The evidence of every row, or the votes that it comes from, and how much each row counts."""
@@ -73,7 +68,7 @@ def fit_evidence(
     size = np.count_nonzero(evidence, axis=1) * (weight > 0)
     is_label, is_prior = size == 1, size == evidence.shape[1]
     labels_name_all = not is_prior.any() or evidence[is_label].any(axis=0).all()
-    if is_prior.sum() <= DROWNING_RATIO * is_label.sum() or not labels_name_all:
+    if is_prior.sum() <= TUNED.drowning_ratio * is_label.sum() or not labels_name_all:
         return fit(evidence, weight), None, 1.0
     return _fit_priors(evidence, weight, is_label, is_prior, fit)
 
@@ -82,7 +77,7 @@ def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged,
     """Judge the annotators by each other, then again beside a model that has not seen the row."""
     annotators = annotator_em(votes, None)
     evidence = annotators.evidence**TUNED.vote_power
-    for _ in range(VOTE_ROUNDS):
+    for _ in range(TUNED.vote_rounds):
         fitted = fit(_softened(evidence), weight)
         probs = np.tile(fitted.class_prior, (votes.shape[0], 1))
         probs[fitted.held_out.rows] = fitted.calibration(fitted.held_out.probs)

@@ -15,10 +15,8 @@ from jinforeg.features.scaling import Scores, fit_scaling
 from jinforeg.mixture.scene import Scene, make_scene
 from jinforeg.numerics import float_type
 from jinforeg.programs import on_default_device
+from jinforeg.settings import TUNED
 from jinforeg.types import Metric
-
-# A region holds at most this part of the distinct rows, so that it stays local.
-MAX_REGION_SHARE = 0.25
 
 
 class Space(NamedTuple):
@@ -91,7 +89,7 @@ def _located(encoded: Features, scaling: Any, metric: Metric) -> tuple[Features,
 
 def _local_cover(scaled: Features, metric: Metric, k: int) -> Cover:
     def local(n_points: int) -> int:
-        return min(k, max(int(MAX_REGION_SHARE * n_points), 1))
+        return min(k, max(int(TUNED.largest_region * n_points), 1))
 
     # A row of zeros has no direction, so it takes no part.
     mass = on_default_device(_has_direction, scaled) if metric == "cosine" else None

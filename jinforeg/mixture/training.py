@@ -20,9 +20,8 @@ FOLD_TOL = 1e-4
 L2_FACTOR, L2_STEPS = 3.0, 8
 # Weaker regularisation costs iterations, so it must gain this many nats a row.
 LEAST_GAIN = 2e-3
-# Steps of the Gaussians' EM: those over which it anneals candidate sets, and the most. Unlabelled
-# rows draw a wrong model away from the labels, so with them it stops early.
-ANNEALING_STEPS, MAX_STEPS, STEPS_WITH_UNLABELLED = 8, 50, 12
+# Steps of the Gaussians' EM: those over which it anneals candidate sets, and the most.
+ANNEALING_STEPS, MAX_STEPS = 8, 50
 
 
 class Trial(NamedTuple):
@@ -141,7 +140,7 @@ class Trainer:
             targets = targets._replace(log_tilt=xp.log(tilts(evidence, self.tilt)).T.copy())
         if member.model != "maxent":
             covariance = shared_covariance if member.model == "gaussian" else diagonal_covariances
-            steps = STEPS_WITH_UNLABELLED if self._with_unlabelled(member) else MAX_STEPS
+            steps = TUNED.steps_with_unlabelled if self._with_unlabelled(member) else MAX_STEPS
             schedule = self.beta, ANNEALING_STEPS if self.ambiguous else 1, steps, self.class_prior
             m_step = covariance(design, targets, member.regularisation)
             return fit_gaussians(design, targets, m_step, *schedule), True

@@ -18,9 +18,6 @@ from jinforeg.programs import on_default_device
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.settings import TUNED
 
-# Standard errors by which the labels must contradict a class prior to overrule it.
-REFUTING_ERRORS = 4.0
-
 
 def _fit(scene: Scene, rows: Any, evidence: Any, weight: Any, prior: Any, plan: Plan) -> Any:
     # Points come in a canonical order, so nothing below depends on the order of the rows.
@@ -147,5 +144,5 @@ class Transduction(Judged):
         variance = prior**2 @ (cautious * (1 - cautious) / (size + 1))
         variance += actual * (1 - actual) / len(self.point)
         return bool(
-            (abs(prior @ normalised(counts) - actual) > REFUTING_ERRORS * variance**0.5).any()
+            (abs(prior @ normalised(counts) - actual) > TUNED.refuting_errors * variance**0.5).any()
         )
