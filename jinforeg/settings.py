@@ -1,7 +1,7 @@
 """The numbers found by tuning that shape the classifiers' answers, each with its reason.
 
-They were designed on the open sets of `docs/figures.md`. Each member's own settings are in the tables
-of `mixture/scene.py` and `mixture/supervised.py`. Tolerances, size limits and guards against
+They were designed on the open sets of `docs/figures.md`. Each member's own settings are in the
+tables of `mixture/scene.py` and `mixture/supervised.py`. Tolerances, size limits and guards against
 rounding stay beside their code.
 """
 

@@ -247,7 +247,7 @@ def _breadth_first(columns: np.ndarray, row_start: np.ndarray) -> tuple[np.ndarr
     component[rest] = 1 + connected_components(others, directed=False)[1]
     # One more node leads to every other component, so that one search covers all.
     columns = np.append(others.indices, np.unique(component[rest], return_index=True)[1])
-    others = graph(columns, np.append(others.indptr, len(columns)))
+    others = graph(columns, np.pad(others.indptr, (0, 1), constant_values=len(columns)))
     later = rest[breadth_first_order(others, len(rest), False, return_predecessors=False)[1:]]
     return np.append(order, later[np.argsort(component[later], kind="stable")]), component
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jinforeg.covers.neighbours import NeighbourSearch
 from jinforeg.evidence import has_evidence
 from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
 from jinforeg.mixture.judged import Judged
@@ -17,6 +18,9 @@ from jinforeg.objectives.free_energy import posterior
 from jinforeg.programs import on_default_device
 from jinforeg.progress import elapsed_time, report_convergence
 from jinforeg.settings import TUNED
+
+# The least relative change that float32 is sure to keep.
+TIE_BREAK = 5e-7
 
 
 def _fit(scene: Scene, rows: Any, evidence: Any, weight: Any, prior: Any, plan: Plan) -> Any:
@@ -67,6 +71,15 @@ class Transduction(Judged):
         # Labels can be noisy, so they are not certain for an unlabelled copy of their row.
         copies = self.pooled() + TUNED.prior_rows * self.probs[self.labelled_points]
         self.probs[self.labelled_points] = normalised(copies)
+        islands = np.flatnonzero(~result.reached & (self.mass > 0))
+        if islands.size and scene.views:
+            self._break_ties(islands)
+
+    def _break_ties(self, islands: np.ndarray) -> None:
+        """Where the prior favours several classes alike, lean to that of the nearest label."""
+        features = jax.device_get(self.scene.sources["base"])
+        nearest = NeighbourSearch(features[self.labels.point]).query(features[islands], 1).indices
+        self.probs[islands] *= 1 + TIE_BREAK * self.posteriors[nearest[:, 0]]
 
     def pooled(self, shown: Any = 1) -> np.ndarray:
         """The weight that the `shown` labels give to each class, at each labelled point."""

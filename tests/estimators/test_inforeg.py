@@ -95,6 +95,13 @@ def test_an_island_gets_the_prior_and_is_the_first_row_to_label():
     assert model.rows_to_label(1)[0] in (2, 3)
 
 
+@pytest.mark.parametrize("y", [[0, 1, -1, -1], [1, 0, -1, -1]])
+def test_a_tie_in_the_prior_goes_to_the_nearest_label(y):
+    with pytest.warns(jr.UnreachedWarning):
+        found = InfoRegClassifier([0.5, 0.5], k=1).fit_predict([[0], [1], [50], [51]], y)
+    assert found[2:].tolist() == [y[1]] * 2
+
+
 @pytest.mark.parametrize("n", [400, 4000])
 def test_the_halves_of_a_chain_split_in_the_middle(n):
     found = InfoRegClassifier().fit_predict(np.arange(n)[:, None], [0, *[-1] * (n - 2), 1])
