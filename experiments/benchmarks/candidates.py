@@ -44,12 +44,11 @@ def on_sets(data: dict[str, np.ndarray], max_rows: int) -> dict[str, str]:
 def on_votes(data: dict[str, np.ndarray]) -> dict[str, str]:
     """Accuracy on the test set."""
     votes = data["votes"]
-    tie_break = np.random.default_rng(0).random(votes.shape) / 2
     smoothed = evidence_from_votes([dict(enumerate(row)) for row in votes], smoothing=0.1)[1]
     regularised = partial(logistic_regression, C=0.1)
     named = read_votes(dict(zip(("task", "worker", "label"), data["annotations"].T, strict=True)))
     fits = {
-        "logistic regression on the majority": (regularised, (votes + tie_break).argmax(1)),
+        "logistic regression on the majority": (regularised, votes.argmax(axis=1)),
         **{f"{name}, votes": (make, votes) for name, make in MODELS.items()},
         **{f"{name}, smoothed votes": (make, smoothed) for name, make in MODELS.items()},
         "default, read_votes": (PartialLabelClassifier, named),
