@@ -152,7 +152,7 @@ def ball_cover(
     # Transposing a matrix with one entry a row is a stable sort in linear time.
     entries = np.concatenate([part[2] for part in pairs]), centre, np.arange(len(centre) + 1)
     by_centre = scipy.sparse.csr_array(entries, (len(centre), X.shape[0])).tocsc()
-    squared, start = by_centre.data, by_centre.indptr[np.append(centres, X.shape[0])]
+    squared, start = by_centre.data, by_centre.indptr[np.concatenate([centres, [X.shape[0]]])]
     nominal = squared.astype(number)
     if bridges is not None:
         nominal[~inside_ball(nominal, number(radius))] = (radius / SOFT_MARGIN**soft) ** 2
