@@ -43,6 +43,16 @@ def ratio(top: Any, bottom: Any) -> Any:
     return top / (bottom + (bottom == 0))
 
 
+def is_largest(values: Any) -> Any:
+    """Which entries are the largest along the last axis, ties included.
+
+    XLA may compute `values` twice and round them differently, so that none equals their maximum.
+    """
+    winner = values.argmax(axis=-1, keepdims=True)
+    place = namespace(values).arange(values.shape[-1])[(None,) * (values.ndim - 1)]
+    return (values >= values.max(axis=-1, keepdims=True)) | (place == winner)
+
+
 def normalised(weights: Any) -> Any:
     """`weights` scaled to sum to one along the last axis; zeros stay zeros."""
     return ratio(weights, weights.sum(axis=-1, keepdims=True))

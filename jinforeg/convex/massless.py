@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jinforeg.convex.problem import Problem
 from jinforeg.covers.cover import Cover
-from jinforeg.numerics import floored, normalised, ratio
+from jinforeg.numerics import floored, is_largest, normalised, ratio
 
 
 def latent_coefficient(cover: Cover) -> jax.Array:
@@ -34,7 +34,7 @@ def place_massless(problem: Problem, p: jax.Array) -> tuple[jax.Array, jax.Array
     if problem.penalty is not None:
         moved &= problem.penalty.influence(p) == 0
     # A labelled one is its own component, and keeps to the classes that its label favours.
-    favoured = ~labels.reached[:, None] | (labels.start == labels.start.max(axis=1, keepdims=True))
+    favoured = ~labels.reached[:, None] | is_largest(labels.start)
     logits = jnp.where(favoured, ratio(logits, total), -jnp.inf)
     share = normalised(jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=1, keepdims=True))))
     limit = p.sum(axis=1, keepdims=True, where=favoured) * share

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jinforeg.few_labels.links import Links, without_spikes
-from jinforeg.numerics import normalised, ratio
+from jinforeg.numerics import is_largest, normalised, ratio
 from jinforeg.settings import TUNED
 
 # Added to every share, so that a class which claims nothing has a finite logarithm.
@@ -93,9 +93,9 @@ def _at_gaps(
     sides. The cheapest thresholds count only if they separate the labels' `patches`, and together
     partition the points.
     """
-    top = scores.max(axis=1, keepdims=True)
-    second = jnp.where(scores < top, scores, -jnp.inf).max(axis=1, keepdims=True)
-    margin = jnp.nan_to_num(scores - jnp.where(scores < top, top, second))
+    top, leads = scores.max(axis=1, keepdims=True), is_largest(scores)
+    second = jnp.where(leads, -jnp.inf, scores).max(axis=1, keepdims=True)
+    margin = jnp.nan_to_num(scores - jnp.where(leads, second, top))
     place = jnp.clip((jnp.arcsinh(margin) / 6 + 0.5) * N_BINS + 1, 0, N_BINS + 1).astype(jnp.int32)
     n_classes, closeness = scores.shape[1], normalised(mass * links.closeness)
     others = patches.sum(axis=1, keepdims=True) - patches
@@ -129,7 +129,7 @@ def _at_gaps(
 
 
 def _log_claims(scores: jax.Array, mass: jax.Array) -> jax.Array:
-    won = normalised((scores == scores.max(axis=-1, keepdims=True)).astype(mass.dtype))
+    won = normalised(is_largest(scores).astype(mass.dtype))
     return jnp.log((mass[None, :, None] * won).sum(axis=1) + LEAST_SHARE)
 
 

@@ -76,13 +76,13 @@ def fit_evidence(
 def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged, Annotators]:
     """Judge the annotators by each other, then again beside a model that has not seen the row."""
     annotators = annotator_em(votes, None)
-    evidence = annotators.evidence**TUNED.vote_power
+    evidence = np.asarray(annotators.evidence) ** TUNED.vote_power
     for _ in range(TUNED.vote_rounds):
         fitted = fit(_softened(evidence), weight)
         probs = np.tile(fitted.class_prior, (votes.shape[0], 1))
         probs[fitted.held_out.rows] = fitted.calibration(fitted.held_out.probs)
         annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
-        evidence = annotators.evidence
+        evidence = np.asarray(annotators.evidence)
     report_convergence(annotators.converged, "The annotators' confusions did not settle.")
     fitted.judged = annotators.probs[fitted.rows]
     return fitted, annotators
