@@ -16,8 +16,6 @@ BLOCK_ENTRIES = 1 << 17
 RUN_BLOCKS = 16
 # Above this many entries float32 input stays so, which halves the time of every pass over it.
 LARGE_ENTRIES = 1 << 20
-# Kernel views are wider than their input, so blocks count at least this many entries a row.
-LEAST_ROW_ENTRIES = 64
 # Rows enough to estimate a scale, and a centre.
 SAMPLE_ROWS, MIDDLE_ROWS = 2048, 64
 
@@ -102,11 +100,6 @@ def listed_distances(A: Features, B: Features, columns: np.ndarray) -> np.ndarra
             gaps -= A[rows, None]
             result[rows] = np.einsum("ijk,ijk->ij", gaps, gaps)
     return result
-
-
-def row_blocks(X: Features) -> list[slice]:
-    """Slices of rows whose views fit in a few megabytes."""
-    return blocks(X.shape[0], max(row_entries(X) / 4, LEAST_ROW_ENTRIES))
 
 
 def inverse_permutation(order: np.ndarray) -> np.ndarray:

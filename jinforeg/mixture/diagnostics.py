@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from jinforeg.mixture.calibration import Calibration
-from jinforeg.numerics import normalised
+from jinforeg.numerics import is_largest, normalised
 from jinforeg.objectives.free_energy import posterior
 
 # With fewer labels than this left in a class, a refutation is more often the model's own error.
@@ -62,7 +62,7 @@ def estimate_accuracy(held_out: HeldOut, calibration: Calibration) -> AccuracyEs
     """
     _require_labels(held_out)
     probs, weight = held_out.probs, held_out.weight
-    predicted = normalised(probs == probs.max(axis=1, keepdims=True))
+    predicted = normalised(is_largest(probs))
     credit = (predicted * posterior(calibration(probs), held_out.evidence)).sum(axis=1)
     accuracy = float(np.average(credit, weights=weight))
     size = weight.sum() ** 2 / (weight**2).sum()

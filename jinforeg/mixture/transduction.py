@@ -13,7 +13,7 @@ from jinforeg.mixture.judged import Judged
 from jinforeg.mixture.scene import Scene
 from jinforeg.mixture.semi_supervised import Plan, fit_scene, refit_folds
 from jinforeg.mixture.stacking import SELECTION_ROWS
-from jinforeg.numerics import float_type, namespace, normalised, segment_sums
+from jinforeg.numerics import float_type, is_largest, namespace, normalised, segment_sums
 from jinforeg.objectives.free_energy import posterior
 from jinforeg.programs import on_default_device
 from jinforeg.progress import elapsed_time, report_convergence
@@ -89,8 +89,7 @@ class Transduction(Judged):
 
     def winners(self, probs: np.ndarray) -> np.ndarray:
         """The likeliest class of each row. Ties do not depend on how the classes are numbered."""
-        evidence = self.labels.evidence
-        favoured = evidence == evidence.max(axis=1, keepdims=True)
+        favoured = is_largest(self.labels.evidence)
         first_named = np.vstack([favoured, np.ones_like(favoured[0])]).argmax(axis=0)
         order = np.argsort(first_named, kind="stable")
         return order[probs[:, order].argmax(axis=1)]
