@@ -74,17 +74,17 @@ class Hessian:
         # step along it is unbounded. This damping bounds it, and vanishes at an inner optimum.
         labels, degree = problem.labels, problem.degree
         held = jnp.where(labels.free, 0, labels.start)
+        # It acts at the labels: everywhere, it would hold stiff clusters that hang by a soft link.
+        anchors = jnp.where((labels.labelled | ~labels.reached)[:, None], degree, 0)
         sums = group_sums(
-            jnp.stack([p * self.gradient, p * degree, held], -1), problem.cover.component
+            jnp.stack([p * self.gradient, p * anchors, held], -1), problem.cover.component
         )
         slope, curvature, held = sums[..., 0], sums[..., 1], sums[..., 2]
         unpinned = (held == 0) & (curvature > 0)
-        self.damping = degree * jnp.where(unpinned, 0.5 * jnp.abs(slope) / curvature, 0)
+        self.damping = anchors * jnp.where(unpinned, 0.5 * jnp.abs(slope) / curvature, 0)
 
-        # Without fixed labels the Laplacian is singular. Shift it by the size of the objective,
-        # at the labels: a shift everywhere would hide stiff clusters that hang by a soft link.
-        anchors = jnp.where(labels.labelled | ~labels.reached, degree[:, 0], 0)
-        anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors), 0)
+        # Without fixed labels the Laplacian is singular. Shift it by the size of the objective.
+        anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors[:, 0]), 0)
         stiffness = jnp.maximum(self.metric - degree, 0)
         # The objective is flat at a fixed label's set if no region holds its point.
         flat = (degree == 0) & (labels.budget is None and labels.likelihood is None)

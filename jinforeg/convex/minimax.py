@@ -194,11 +194,9 @@ def restarted(state: State) -> State:
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
     """Minimise `max(coefficient * I)`, plus the problem's other terms."""
-    cover, scale = problem.cover, problem.uncapped
+    cover, scale = problem.cover, problem.coefficient
     prior = normalised(jnp.where(cover.informative, cover.adjusted_mass / cover.region_mass, 0))
-    # Only the tie-break is capped. The dual weights adapt to stiff regions by themselves.
-    kept = ratio(problem.coefficient, scale)
-    floor = TIE_BREAK * prior * kept
+    floor = TIE_BREAK * prior * (scale > 0)
     tie_break = problem.reweighted(floor * scale)
     noise = newton.rounding_noise(tie_break) / TIE_BREAK
     patch = newton.patches_of(tie_break).patch
@@ -210,8 +208,7 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         return ~state.converged & allowed & jnp.isfinite(state.information).all()
 
     p = tie_break.feasible_point(jnp.log(state.p), jnp.ones_like(tie_break.degree))
-    # Along a path of regions at the maximum, the weights fall as the root of the coefficients.
-    dual = (1 - TIE_BREAK) * normalised(prior * jnp.sqrt(kept))
+    dual = (1 - TIE_BREAK) * normalised(floor)
     first = state._replace(p=p, information=tie_break.value(p)[1], dual=dual, n_iter=jnp.int32(0))
     state = newton.select(state.n_iter < 0, first, state)
     last, work = lax.while_loop(unfinished, minimax.advance, (state, limits.work))

@@ -51,8 +51,7 @@ class Relaxation(NamedTuple):
                 problem, labels=dataclasses.replace(labels, budget=budget)
             )
         full = problem.coefficient
-        capped = problem.reweighted(jnp.where(full > self.cap, self.cap, full))
-        return dataclasses.replace(capped, uncapped=full)
+        return problem.reweighted(jnp.where(full > self.cap, self.cap, full))
 
 
 class Progress(NamedTuple):

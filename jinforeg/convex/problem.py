@@ -1,6 +1,6 @@
 """Minimise `sum_Q c_Q I_Q` with label terms and a penalty: value, gradient and certificate."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,6 @@ class Problem:
     coefficient: jax.Array  # c
     degree: jax.Array  # d = W'c, as a column
     penalty: Penalty | None = None
-    uncapped: Any = None  # c before `phases` capped it
 
     @classmethod
     def weighted(
@@ -100,10 +99,11 @@ class Problem:
         return self.feasible_point(log_p - size * self.centred(p, gradient) / metric, metric)
 
     def relax_small_entries(self, p: jax.Array, size: jax.Array) -> jax.Array:
-        """`relax` only the entries that Newton steps leave behind: the tiny, or far too low."""
+        """`relax` only what Newton steps leave far behind: too low, or tiny and too high."""
         relaxed = self.relax(p, size)
         if self.penalty is None:
-            restored = jnp.where((p < NEGLIGIBLE) | (p < relaxed / 2), relaxed, p)
+            too_high = (p < NEGLIGIBLE) & (p > 2 * relaxed)
+            restored = jnp.where(too_high | (p < relaxed / 2), relaxed, p)
         else:  # A penalty can tie all points together, and then their separate moves overshoot.
             restored = jnp.where(p < NEGLIGIBLE, jnp.clip(relaxed, p / 8, 2 * NEGLIGIBLE), p)
         return self.feasible_point(jnp.log(restored), self.metric(p))
