@@ -17,16 +17,13 @@ from jinforeg.convex.massless import place_massless
 from jinforeg.convex.newton import Limits
 from jinforeg.convex.penalty import Penalty
 from jinforeg.convex.phases import METHODS, Progress, run_phases
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.problem import LEAST_START, Problem
 from jinforeg.covers.cover import Cover
 from jinforeg.numerics import floored, take
 from jinforeg.types import Constraint, Criterion
 
 Solver = Literal["newton", "jaxopt"]
 
-# Probabilities that have all but vanished weigh too little for a solver to bring them back. In a
-# given start, zeros are lifted to this, and so is a class that is below it throughout a component.
-LEAST_START = 1e-3
 UNLIMITED_WORK = 1 << 30
 
 
@@ -126,11 +123,12 @@ def resume(
     start = _start(fixed, start)
     found, progress, saved, paused = run_phases(form.method, fixed, start, saved, limits)
     p, objective, converged = found.p, found.objective, progress.state.converged
-    hidden: Any = 0
+    # Until the end, the caps on the weights hide a part of the objective.
+    total = jnp.sum if form.criterion == "average" else jnp.max
+    capped = jnp.minimum(fixed.coefficient, progress.relaxation.cap)
+    hidden = total(fixed.coefficient * found.information) - total(capped * found.information)
+    hidden = jnp.where(converged, 0, hidden)
     if form.criterion == "average":
-        # Until the end, the caps on the weights hide a part of the objective.
-        above = jnp.maximum(fixed.coefficient - progress.relaxation.cap, 0)
-        hidden = jnp.where(converged, 0, (above * found.information).sum())
         multiple = inputs.strength / unit if labels.likelihood is not None else 1 / unit
         relaxed = progress.relaxation.of(problem)
         p, objective = differentiable(
@@ -179,7 +177,10 @@ def _posed(inputs: Inputs, form: Form) -> tuple[Problem, jax.Array, jax.Array]:
 
 
 def _start(problem: Problem, given: jax.Array | None) -> jax.Array:
-    """The default start, or the given one with its labelled rows set right."""
+    """The default start, or the given one with its labelled rows set right.
+
+    Zeros are lifted, and so is a class that has all but vanished from a component.
+    """
     default = floored(problem.labels.start)
     if given is None:
         return default

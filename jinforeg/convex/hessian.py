@@ -13,6 +13,7 @@ Equality constraints (each row's sum, and the budget of `"expected"`) are kept b
 two-level and additive: the inverse diagonal, plus the solve of `coarse`.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jinforeg.convex.coarse import PatchGraph, coarse_solve
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.problem import NEGLIGIBLE, Problem
 from jinforeg.numerics import floored, group_sums, normalised, ratio
 
 # Classes rarer than this are left out of the coarse solve, whose errors would swamp them.
@@ -58,23 +59,26 @@ class Hessian:
         gradient: jax.Array,
         patches: PatchGraph,
     ) -> None:
+        pinned = _pinned(problem, p, gradient)
+        labels = dataclasses.replace(problem.labels, free=problem.labels.free & ~pinned)
+        problem = dataclasses.replace(problem, labels=labels)
         self.problem, self.p = problem, p
         self.metric = problem.metric(p)
         self.q = floored(problem.cover.region_means(p))
         self.region_curvature = problem.coefficient[:, None] / self.q
         self.cost = None
-        if problem.labels.budget is not None:
-            self.cost = problem.centred(p, problem.labels.budget.cost)
+        if labels.budget is not None:
+            self.cost = problem.centred(p, labels.budget.cost)
             norm = self.inner(self.cost, self.cost / self.metric)
             # The change that spends one scale of the budget most cheaply.
             self.spend = ratio(self.cost / self.metric, norm)
         self.gradient = self.as_residual(gradient)
 
         # Information is linear in the scale of a class that no fixed label holds, so Newton's
-        # step along it is unbounded. This damping bounds it, and vanishes at an inner optimum.
-        labels, degree = problem.labels, problem.degree
-        held = jnp.where(labels.free, 0, labels.start)
-        # It acts at the labels: everywhere, it would hold stiff clusters that hang by a soft link.
+        # step along it is unbounded. This damping bounds it, and vanishes at an inner optimum. It
+        # acts at the labels: everywhere, it would hold stiff clusters that hang by a soft link.
+        degree = problem.degree
+        held = jnp.where(labels.free | pinned, 0, labels.start)
         anchors = jnp.where((labels.labelled | ~labels.reached)[:, None], degree, 0)
         sums = group_sums(
             jnp.stack([p * self.gradient, p * anchors, held], -1), problem.cover.component
@@ -85,7 +89,9 @@ class Hessian:
 
         # Without fixed labels the Laplacian is singular. Shift it by the size of the objective.
         anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors[:, 0]), 0)
-        stiffness = jnp.maximum(self.metric - degree, 0)
+        stiffness = jnp.maximum(self.metric - degree, 0) + degree * pinned.any(
+            axis=1, keepdims=True
+        )
         # The objective is flat at a fixed label's set if no region holds its point.
         flat = (degree == 0) & (labels.budget is None and labels.likelihood is None)
         if problem.penalty is not None:
@@ -165,3 +171,14 @@ class Hessian:
             lambda s: s.going & (s.steps < max_iter), step, search._replace(residual=residual)
         )
         return search.solution * scale, search
+
+
+def _pinned(problem: Problem, p: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The entries that the budget has pressed to zero, which a step leaves alone: an active set.
+
+    It can press 1e12 times harder than the regions pull, and the rounding would swamp the solve.
+    """
+    if (budget := problem.labels.budget) is None:
+        return jnp.zeros_like(p, bool)
+    pressure = problem.multiplier(p, gradient) * budget.cost
+    return (p < NEGLIGIBLE**2) & (pressure > 2 * jnp.abs(gradient) + problem.metric(p))

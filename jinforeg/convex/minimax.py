@@ -28,7 +28,7 @@ from jax import lax
 
 from jinforeg.convex import newton
 from jinforeg.convex.newton import Direction, Limits, Optimum, Trial
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.problem import LEAST_START, NEGLIGIBLE, Problem
 from jinforeg.convex.reweighting import DualModel, ReweightedHessian
 from jinforeg.numerics import floored, normalised, ratio
 
@@ -37,7 +37,7 @@ TIE_BREAK = 3e-4
 # A higher cap saves steps, but takes more products in each and overshoots while weights are wrong.
 FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
 # Once the weights look optimal, a high cap and exact solves expose errors in low-weight regions.
-POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-3
+POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-4
 # A distance from the maximum counts as at least this many rounding errors of f.
 LEAST_DISTANCE = 100.0
 # The error of a predicted change of I, in rounding errors of the change of p.
@@ -188,8 +188,7 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
 
 def restarted(state: State) -> State:
     """The first state for a slightly different problem, which keeps the weights."""
-    zero = jnp.int32(0)
-    return state._replace(n_optimal=zero, converged=jnp.array(False), n_iter=zero)
+    return state._replace(n_optimal=jnp.int32(0), converged=jnp.array(False), n_iter=jnp.int32(-1))
 
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
@@ -207,8 +206,12 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         allowed = (state.n_iter < limits.max_iter) & (work > 0)
         return ~state.converged & allowed & jnp.isfinite(state.information).all()
 
-    p = tie_break.feasible_point(jnp.log(state.p), jnp.ones_like(tie_break.degree))
-    dual = (1 - TIE_BREAK) * normalised(floor)
+    # A class that vanished under the last caps may be wanted under these. The same lift
+    # everywhere keeps stiff regions level.
+    restart = state.dual.any()
+    lift = LEAST_START * (restart & (problem.labels.free & (state.p < NEGLIGIBLE)).any())
+    p = tie_break.feasible_point(jnp.log(state.p + lift), jnp.ones_like(tie_break.degree))
+    dual = jnp.where(restart, state.dual, (1 - TIE_BREAK) * normalised(floor))
     first = state._replace(p=p, information=tie_break.value(p)[1], dual=dual, n_iter=jnp.int32(0))
     state = newton.select(state.n_iter < 0, first, state)
     last, work = lax.while_loop(unfinished, minimax.advance, (state, limits.work))

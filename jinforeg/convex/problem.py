@@ -18,6 +18,8 @@ from jinforeg.types import pytree
 TILT_LIMIT = 50.0
 # Probabilities below this weigh too little for a Newton step to place them.
 NEGLIGIBLE = 1e-4
+# No solver brings them back quickly, so a start lifts them to this.
+LEAST_START = 1e-3
 
 
 @pytree

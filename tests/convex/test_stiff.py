@@ -56,9 +56,7 @@ def test_a_dense_end_that_no_label_holds(criterion, constraint):
 
 
 @pytest.mark.parametrize(("criterion", "constraint"), FORMS)
-def test_float32_converges_to_the_float64_answer(criterion, constraint, request):
-    if (criterion, constraint) == ("minimax", "expected"):
-        request.applymarker(pytest.mark.xfail(reason="Rows beside a soft label can be 2e-2 off."))
+def test_float32_converges_to_the_float64_answer(criterion, constraint):
     for seed in range(8):
         regions, y, options = random_problem(seed)
         assert_float32_finds_float64(
