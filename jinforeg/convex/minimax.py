@@ -37,7 +37,7 @@ TIE_BREAK = 3e-4
 # A higher cap saves steps, but takes more products in each and overshoots while weights are wrong.
 FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
 # Once the weights look optimal, a high cap and exact solves expose errors in low-weight regions.
-POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-4
+POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e3, 3e-4
 # A distance from the maximum counts as at least this many rounding errors of f.
 LEAST_DISTANCE = 100.0
 # The error of a predicted change of I, in rounding errors of the change of p.
@@ -48,6 +48,8 @@ WANDER = 16.0
 MAX_LAG = 0.1
 # The least part of its `dual` that a region keeps in one step, so that it can come back.
 LEAST_KEPT = 0.2
+# A probability that grows by this factor in a step is not still, however small it is.
+STILL_GROWTH = 1.5
 
 
 class State(NamedTuple):
@@ -172,6 +174,8 @@ class _Minimax(NamedTuple):
         )
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
         still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
+        # A class on its way back from nothing moves little at first.
+        still &= (trial.p < STILL_GROWTH * old.p + jnp.finfo(old.p.dtype).eps ** 2).all()
         done = ((streak > 1) & still) | newton.drifts(streak, step, self.tol)
         behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
         return State(
