@@ -175,8 +175,8 @@ class _Minimax(NamedTuple):
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
         still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
         # A class on its way back from nothing moves little at first.
-        still &= (trial.p < STILL_GROWTH * old.p + jnp.finfo(old.p.dtype).eps ** 2).all()
-        done = ((streak > 1) & still) | newton.drifts(streak, step, self.tol)
+        growing = (trial.p > STILL_GROWTH * old.p + jnp.finfo(old.p.dtype).eps ** 2).any()
+        done = ~growing & (((streak > 1) & still) | newton.drifts(streak, step, self.tol))
         behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
         return State(
             trial.p, trial.information, dual, cap, step, step.movement, behind, streak, done, n_iter

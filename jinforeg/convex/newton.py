@@ -18,7 +18,7 @@ CG_MAX_ITER = 1000
 MAX_SHRINK = 8.0
 SHORTEST_STEP = 1e-4
 # Where the optimum is not unique, p may drift for ever after the objective has settled.
-PATIENCE, MAX_DRIFT = 20, 1e-3
+PATIENCE, MAX_DRIFT = 10, 1e-3
 # The work of a step beside its linear solve, in iterations of that solve.
 STEP_WORK = 20
 
