@@ -6,9 +6,11 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from packaging.requirements import Requirement
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -16,7 +18,7 @@ from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScale
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jinforeg as jr
-from jinforeg import InfoRegClassifier, PartialLabelClassifier, progress
+from jinforeg import InfoRegClassifier, PartialLabelClassifier, devices, programs, progress
 from jinforeg.mixture.transduction import Transduction
 from tests.problems import few_labels, moons
 
@@ -41,7 +43,15 @@ def test_a_prior_whose_order_has_two_readings_is_refused():
     np.testing.assert_allclose(model.class_prior_, [0.45, 0.55])
 
 
-@pytest.mark.parametrize("last", [FunctionTransformer(np.negative), "passthrough"])
+class Stateless(TransformerMixin, BaseEstimator):
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return -X
+
+
+@pytest.mark.parametrize("last", [Stateless(), FunctionTransformer(np.negative), "passthrough"])
 def test_hidden_labels_score_a_pipeline_that_ends_in_a_stateless_step(last):
     pipeline = make_pipeline(StandardScaler(), Normalizer(), last, InfoRegClassifier())
     wide = np.pad(X, ((0, 0), (0, 1)), constant_values=1)
@@ -59,7 +69,7 @@ def test_cross_val_predict_cannot_make_a_class_of_the_marker(make):
 
 def test_showing_a_model_in_a_notebook_runs_no_fit(monkeypatch):
     model = InfoRegClassifier().fit(X, Y)
-    monkeypatch.setattr(Transduction, "hidden_probs", lambda *_: pytest.fail("Ran the folds."))
+    monkeypatch.setattr(Transduction, "held_out", property(lambda _: pytest.fail("Ran the folds.")))
     assert "InfoRegClassifier" in model._repr_mimebundle_()["text/html"]
 
 
@@ -74,8 +84,18 @@ def test_a_notebook_gets_progress_as_text(monkeypatch, capsys):
 def test_fits_in_threads_leave_blas_as_it_was():
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
         before = threadpool_info()
-        list(pool.map(lambda n: PartialLabelClassifier().fit(X[:n], TRUTH[:n]), [30, 200]))
-        assert threadpool_info()[: len(before)] == before
+        # Either fit may start first, and either may end first.
+        for sizes in [(30, 200), (200, 30), (200, 200)] * 2:
+            list(pool.map(lambda n: PartialLabelClassifier().fit(X[:n], TRUTH[:n]), sizes))
+            assert threadpool_info()[: len(before)] == before
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+def test_only_a_gpu_is_passed_its_compiler_option(platform, monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: platform)
+    monkeypatch.setattr(jax, "jit", lambda _, compiler_options: compiler_options)
+    options = programs.compiled(lambda: None)
+    assert options == ({"xla_gpu_deterministic_ops": True} if platform == "gpu" else None)
 
 
 def test_too_many_entries_are_refused_before_any_is_made():
