@@ -1,13 +1,14 @@
 """Learning when labels are few or ambiguous."""
 
 from jinforeg import plot
-from jinforeg.candidates.annotators import Annotators, Votes, fit_annotators
+from jinforeg.candidates.annotators import Annotators, fit_annotators
 from jinforeg.candidates.em import fit_em
 from jinforeg.candidates.em_loss import em_loss
 from jinforeg.candidates.em_penalties import view_information
 from jinforeg.candidates.em_result import Checkpoint, EMFit
 from jinforeg.candidates.linear import LinearModel
 from jinforeg.candidates.maxent import MaxEntFit, fit_maxent
+from jinforeg.candidates.votes import Votes
 from jinforeg.checks import UnreachedWarning
 from jinforeg.convex.continuum import ContinuumSolution, solve_continuum
 from jinforeg.convex.core import Solution

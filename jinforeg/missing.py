@@ -29,8 +29,20 @@ def looks_missing(value: Any) -> bool:
 def factorised(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct values of a vector, gaps included, and the place of each entry among them."""
     if values.dtype != object:
-        distinct, code = np.unique(values, return_inverse=True)
+        distinct, code = unique_inverse(values)
         return distinct.tolist(), code
     place: dict[Any, int] = {}
     code = np.array([place.setdefault(value, len(place)) for value in values.tolist()], int)
     return [value.item() if isinstance(value, np.generic) else value for value in place], code
+
+
+def unique_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique_inverse` of a vector, without the sort for integers that lie close together."""
+    if values.dtype.kind == "i" and len(values):
+        low, high = int(values.min()), int(values.max())
+        if high - low <= 2 * len(values):
+            offset = np.subtract(values, low, dtype=np.intp)
+            present = np.bincount(offset) > 0
+            distinct = (np.flatnonzero(present) + low).astype(values.dtype)
+            return distinct, (present.cumsum() - 1)[offset]
+    return np.unique_inverse(values)

@@ -9,67 +9,25 @@ since the noise in a spammer's matrix would otherwise pass for evidence.
 """
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jinforeg.loops import updated, while_loop
+from jinforeg.candidates.votes import Votes, with_empty
+from jinforeg.loops import updated, where_needed, while_loop
 from jinforeg.numerics import float_type, namespace, normalised, ratio, segment_sums, softmax, take
 from jinforeg.progress import report_convergence
 from jinforeg.settings import TUNED
-from jinforeg.types import Array, pytree
+from jinforeg.types import Array
 
 # EM stops once the posteriors move less than this per row with votes.
-LEAST_SHIFT = 3e-4
+LEAST_SHIFT = 1e-3
 MAX_STEPS = 500
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Names:
-    """What the indices of `Votes` stand for."""
-
-    tasks: np.ndarray
-    workers: np.ndarray
-    classes: np.ndarray
-    task_is: Literal["position", "index", "either", "row"]  # "row" is a row of a wide table
-
-
-@pytree
-class Votes:
-    """Who gave which label to which task. Build it with `read_votes`.
-
-    An answer is a worker and a label that it gave at least once. Counts are kept per answer, so
-    memory follows the votes however many workers and classes there are.
-
-    Attributes:
-        tasks: The name of each task `(n,)`.
-        workers: The sorted names of the annotators `(W,)`.
-        classes: The sorted classes `(K,)`.
-    """
-
-    task: Any  # per vote
-    answer: Any  # per vote
-    worker: Any  # per answer
-    label: Any  # per answer
-    gold_task: Any
-    gold_label: Any
-    shape: tuple[int, int, int] = dataclasses.field(metadata={"static": True})  # n, W, K
-    names: Any = dataclasses.field(metadata={"static": True})
-
-    @property
-    def tasks(self) -> np.ndarray:
-        return self.names.tasks
-
-    @property
-    def workers(self) -> np.ndarray:
-        return self.names.workers
-
-    @property
-    def classes(self) -> np.ndarray:
-        return self.names.classes
+# Judging attention costs two steps. Once it moves less than this per vote, it is done this rarely.
+SETTLED_ATTENTION, ATTENTION_STEPS = 1e-3, 8
 
 
 class _Counts(NamedTuple):
@@ -93,6 +51,7 @@ class _State(NamedTuple):
     log_evidence: Any
     attentive: Any
     shift: Any
+    attention_shift: Any
     n_iter: Any
 
 
@@ -166,79 +125,93 @@ def fit_annotators(votes: Votes, log_p: ArrayLike | None = None) -> Annotators:
     return fit
 
 
-def annotator_em(votes: Votes, log_p: Any) -> Annotators:
-    """The core of `fit_annotators`, in NumPy or in JAX, as its input is."""
+def annotator_em(votes: Votes, log_p: Any, cautious: bool = False) -> Annotators:
+    """The core of `fit_annotators`, in NumPy or in JAX, as its input is.
+
+    If `cautious`, a worker's own counts weigh no more than the usual pattern, however many they
+    are. A class can then not become a home for all the hard tasks.
+    """
     xp, (n_tasks, n_workers, n_classes) = namespace(votes.task), votes.shape
     identity = xp.eye(n_classes, dtype=float_type())
-    voter, said = take(votes.worker, votes.answer), take(votes.label, votes.answer)
-    n_votes = segment_sums(xp.ones(len(voter), identity.dtype), voter, n_workers)
     gold = updated(
         xp.zeros((n_tasks, n_classes), identity.dtype), votes.gold_task, identity[votes.gold_label]
     )
     is_gold = gold.any(axis=1, keepdims=True)
 
-    # How well each vote is predicted by how often its worker gives that label to anything.
-    repeats = take(
-        segment_sums(xp.ones(len(voter), identity.dtype), votes.answer, len(votes.worker)),
-        votes.answer,
-    )
-    by_habit = segment_sums(
-        xp.log(repeats / (take(n_votes, voter) - 1 + n_classes)), voter, n_workers
-    )
+    def per_worker(per_answer: Any) -> Any:
+        return segment_sums(per_answer, votes.worker, n_workers)
+
+    repeats = votes.per_answer(lambda answer: xp.ones(len(answer), identity.dtype))
+    n_votes = per_worker(repeats)
+    # How well the votes are predicted by how often their worker gives that label to anything.
+    by_habit = per_worker(repeats * xp.log(repeats / (take(n_votes, votes.worker) - 1 + n_classes)))
     # At first a vote counts by the entropy of its worker's answers: one fixed answer says nothing.
-    entropy = take(ratio(-by_habit, n_votes), voter)[:, None]
-    tally = segment_sums(entropy * take(identity, said), votes.task, n_tasks)
+    tally = votes.tally(take(ratio(-by_habit, n_votes), votes.worker))
     voted = tally.any(axis=1, keepdims=True) | is_gold
     power, strength = 1 if log_p is None else TUNED.vote_power, TUNED.annotator_prior_votes
+    prior_votes = take(strength + cautious * n_votes / n_classes, votes.worker)[:, None]
 
     def counted(own: Any, attentive: Any) -> _Counts:
-        of_answer = segment_sums(own, votes.answer, len(votes.worker))
+        of_answer = votes.per_answer(lambda _: own, (n_classes,))
         pooled = segment_sums(
             take(attentive, votes.worker)[:, None] * of_answer, votes.label, n_classes
         ).T
         # Before any vote, the crowd is taken to be mostly right.
         pooled += strength * identity + 1 / n_classes
-        right = segment_sums(
-            (of_answer * take(identity, votes.label)).sum(axis=1), votes.worker, n_workers
-        )
+        right = per_worker((of_answer * take(identity, votes.label)).sum(axis=1))
         usual = xp.trace(pooled) / pooled.sum()
         accuracy = (right + strength * usual) / (n_votes + strength)
-        of_worker = segment_sums(of_answer, votes.worker, n_workers)
-        return _Counts(of_answer, of_worker, accuracy, normalised(pooled * (1 - identity)))
+        errors = normalised(pooled * (1 - identity))
+        return _Counts(of_answer, per_worker(of_answer), accuracy, errors)
 
     def step(state: _State) -> _State:
         q, own = state.average, take(state.average, votes.task)
         counts = counted(own, state.attentive)
-        expected = strength * counts.usual(votes.worker, votes.label)
-        given = xp.maximum(take(counts.of_answer, votes.answer) - own, 0) + take(
-            expected, votes.answer
-        )
-        chance = given / (xp.maximum(take(counts.of_worker, voter) - own, 0) + strength)
-        each = power * take(state.attentive, voter)[:, None] * xp.log(chance)
-        log_evidence = segment_sums(each, votes.task, n_tasks)
+        expected = prior_votes * counts.usual(votes.worker, votes.label)
+        given = with_empty(counts.of_answer + expected, 2)
+        total = with_empty(take(counts.of_worker, votes.worker) + prior_votes, 2)
+        exponent = with_empty(power * take(state.attentive, votes.worker)[:, None])
+
+        def chance(answer: Any) -> Any:
+            """`P(vote | y)` by the counts that leave the vote's own row out."""
+            rest = xp.maximum(take(given, answer) - own, xp.finfo(own.dtype).eps)
+            return rest / (take(total, answer) - own)
+
+        def log_factor(answer: Any) -> Any:
+            return take(exponent, answer) * xp.log(chance(answer))
+
+        log_evidence = votes.per_task(log_factor)
         prior = (
             xp.log((voted * q).sum(axis=0, keepdims=True) + strength) if log_p is None else log_p
         )
         new_q = xp.where(is_gold, gold, softmax(log_evidence + prior)).astype(q.dtype)
 
-        # Bayes' rule on whether each worker looks at the task, from what the others say of it.
-        others = normalised(take(new_q, votes.task) * xp.exp(-each))
-        by_task = segment_sums(xp.log((others * chance).sum(axis=1)), voter, n_workers)
-        attentive = 1 / (1 + xp.exp(xp.clip(by_habit - by_task, -50, 50)) * TUNED.negligible)
+        def attention() -> Any:
+            """Bayes' rule on whether each worker looks at the task, from what the others say."""
+            posterior = take(new_q, votes.task)
+
+            def predicted(answer: Any) -> Any:
+                others = posterior * xp.exp(-log_factor(answer))
+                return xp.log((others * chance(answer)).sum(axis=1) / others.sum(axis=1))
+
+            by_task = per_worker(votes.per_answer(predicted))
+            return 1 / (1 + xp.exp(xp.clip(by_habit - by_task, -50, 50)) * TUNED.negligible)
+
+        due = (state.attention_shift > SETTLED_ATTENTION) | (state.n_iter % ATTENTION_STEPS == 0)
+        change = where_needed(due, attention, state.attentive) - state.attentive
         shift = (voted * abs(new_q - q)).sum() / voted.sum()
         # Leaving rows out can make two of them swap answers for ever; partial steps cannot.
-        size = (1 / (1.25 + state.n_iter / 50)).astype(q.dtype)
-        attentive = state.attentive + size * (attentive - state.attentive)
-        return _State(
-            q + size * (new_q - q), new_q, log_evidence, attentive, size * shift, state.n_iter + 1
-        )
+        size = (1 / (1 + state.n_iter / 50)).astype(q.dtype)
+        attention_shift = (n_votes * abs(change)).sum() / n_votes.sum()
+        moved = q + size * (new_q - q), new_q, log_evidence, state.attentive + size * change
+        return _State(*moved, size * shift, attention_shift, state.n_iter + 1)
 
     def unfinished(state: _State) -> Any:
         return (state.shift > LEAST_SHIFT) & (state.n_iter < MAX_STEPS)
 
-    q = xp.where(is_gold, gold, normalised(tally))
-    start = _State(q, q, 0 * q, xp.ones_like(n_votes), xp.ones((), q.dtype), xp.int32(0))
-    _, q, log_evidence, attentive, shift, n_iter = while_loop(unfinished, step, start)
+    q, one = xp.where(is_gold, gold, normalised(tally)), xp.ones((), identity.dtype)
+    start = _State(q, q, 0 * q, xp.ones_like(n_votes), one, one, xp.int32(0))
+    _, q, log_evidence, attentive, shift, _, n_iter = while_loop(unfinished, step, start)
     evidence = xp.where(is_gold, gold, voted * softmax(log_evidence))
     counts, converged = counted(take(q, votes.task), attentive), shift <= LEAST_SHIFT
     return Annotators(q, evidence, counts.accuracy, n_votes, converged, n_iter, votes, counts)

@@ -13,7 +13,6 @@ from jinforeg.checks import refuse_rows
 from jinforeg.estimators.labels import encode_labels, read_labels
 from jinforeg.estimators.votes import is_long, read_votes
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence
-from jinforeg.numerics import segment_sums
 
 # Columns that agree less than this beyond chance are not taken for annotators unasked.
 LEAST_KAPPA, MAX_COMPARED = 0.02, 20
@@ -49,9 +48,8 @@ def evidence_from_votes(
         raise ValueError(f"smoothing must lie in [0, 1), not {smoothing}.")
     if is_long(votes):
         read = read_votes(votes, classes=classes, unlabelled=unlabelled)  # type: ignore[arg-type]
-        identity = np.eye(len(read.classes))
-        counts = segment_sums(identity[read.label[read.answer]], read.task, len(read.tasks))
-        classes, shares = read.classes, as_evidence(counts, len(identity))
+        counts = read.tally(np.ones(len(read.label)))
+        classes, shares = read.classes, as_evidence(counts, len(read.classes))
     else:
         if np.ma.isMaskedArray(votes):
             votes = np.ma.filled(np.ma.array(votes, dtype=object), np.nan)

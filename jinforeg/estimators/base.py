@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jinforeg.candidates.annotators import Votes
+from jinforeg.candidates.votes import Votes
 from jinforeg.estimators.candidate_scores import covering_rate
 from jinforeg.estimators.labels import MAX_ENTRIES, encode_counted, is_unlabelled
 from jinforeg.estimators.votes import on_rows

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
-from jinforeg.candidates.annotators import Votes, annotator_em
+from jinforeg.candidates.annotators import annotator_em
+from jinforeg.candidates.votes import Votes
 from jinforeg.estimators.labels import align_columns, read_labels
 from jinforeg.estimators.votes import on_rows
 from jinforeg.evidence import UNLABELLED, as_evidence, has_evidence, require_labels

@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from jinforeg.candidates.annotators import Votes
+from jinforeg.candidates.votes import Votes
 from jinforeg.checks import UnreachedWarning, check_choice, check_count
 from jinforeg.covers.cover import Cover
 from jinforeg.estimators.base import EvidenceClassifier

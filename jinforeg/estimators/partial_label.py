@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jinforeg.candidates.annotators import Votes
 from jinforeg.candidates.maxent import check_l2, final_beta
+from jinforeg.candidates.votes import Votes
 from jinforeg.checks import check_choice
 from jinforeg.estimators.base import EvidenceClassifier
 from jinforeg.evidence import UNLABELLED

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import narwhals as nw
 import numpy as np
 
-from jinforeg.candidates.annotators import Names, Votes
+from jinforeg.candidates.votes import Names, Votes, in_lines
 from jinforeg.checks import check_choice, refuse_rows
 from jinforeg.estimators.labels import class_codes
 from jinforeg.evidence import UNLABELLED
-from jinforeg.missing import factorised, is_gap
+from jinforeg.missing import factorised, is_gap, unique_inverse
 
 LONG_COLUMNS = ("task", "worker", "label")
 # Integer tasks are positions unless most positions below the largest would be empty.
@@ -73,17 +73,16 @@ def read_votes(
     found, code = class_codes(_joined(label, gold_labels), classes, unlabelled)
     code, gold_label = np.split(code, [len(label)])
     given, known = code >= 0, gold_label >= 0
-    answers, answer = np.unique((worker * len(found) + code)[given], return_inverse=True)
+    answers, answer = unique_inverse((worker * len(found) + code)[given])
     arrays = (
-        task[given],
-        answer,
+        *in_lines(task[given], answer, len(answers)),
         *np.divmod(answers, len(found)),
         gold_task[known],
         gold_label[known],
     )
     names = Names(tasks, workers, found, task_is or ("either" if is_long(table) else "row"))
     shape = len(tasks), len(workers), len(found)
-    return Votes(*(array.astype(np.int32) for array in arrays), shape, names)  # type: ignore[call-arg, arg-type]
+    return Votes(*(array.astype(np.int32, copy=False) for array in arrays), shape, names)  # type: ignore[call-arg, arg-type]
 
 
 def is_long(table: Any) -> bool:
@@ -163,6 +162,8 @@ def _joined(values: np.ndarray, more: list) -> np.ndarray:
 
 def _coded(values: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct values, and the place of each among them."""
+    if values.dtype.kind in "iu":
+        return unique_inverse(values)
     distinct, code = factorised(values)
     refuse_rows(np.array([is_gap(value) for value in distinct])[code], f"The {name} is missing")
     if all(isinstance(value, float) and value.is_integer() for value in distinct):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jinforeg.candidates.annotators import Annotators, Votes, annotator_em
+from jinforeg.candidates.annotators import Annotators, annotator_em
+from jinforeg.candidates.votes import Votes
 from jinforeg.checks import refuse_rows
 from jinforeg.devices import pad_rows
 from jinforeg.evidence import has_evidence
@@ -75,7 +76,7 @@ def fit_evidence(
 
 def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged, Annotators]:
     """Judge the annotators by each other, then again beside a model that has not seen the row."""
-    annotators = annotator_em(votes, None)
+    annotators = annotator_em(votes, None, cautious=True)
     evidence = np.asarray(annotators.evidence) ** TUNED.vote_power
     for _ in range(TUNED.vote_rounds):
         fitted = fit(_softened(evidence), weight)
