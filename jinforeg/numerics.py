@@ -1,5 +1,6 @@
 """Arithmetic that every method shares. It runs in NumPy on host arrays, and else in JAX."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -56,6 +57,15 @@ def is_largest(values: Any) -> Any:
 def normalised(weights: Any) -> Any:
     """`weights` scaled to sum to one along the last axis; zeros stay zeros."""
     return ratio(weights, weights.sum(axis=-1, keepdims=True))
+
+
+def weighted_means(values: Any, weights: Any) -> Any:
+    """The weighted mean of each row. XLA fuses two sums at once with their terms, but not one."""
+    if namespace(values) is np:
+        return np.average(values, axis=1, weights=weights)
+    zeros = (np.zeros((), values.dtype),) * 2
+    sums = jax.lax.reduce((values * weights, weights), zeros, partial(jax.tree.map, jnp.add), (1,))
+    return sums[0] / sums[1]
 
 
 def segment_sums(values: Any, segment: Any, n_segments: int) -> Any:

@@ -99,10 +99,12 @@ class Settings(NamedTuple):
     annotator_prior_votes: float = 5.0
     # A row's votes share its difficulty, so beside a model their likelihood is raised to this.
     vote_power: float = 0.65
+    # Errors that a whole crowd shares show in no vote, so its posteriors are raised to this.
+    crowd_power: float = 0.5
     # Standard errors by which the labels must contradict a class prior to overrule it.
     refuting_errors: float = 4.0
     # Times that the annotators and the model are fitted to each other. More gain little.
-    vote_rounds: int = 3
+    vote_rounds: int = 4
     # Priors on this many times more rows than have a label would drown the labels, right or wrong.
     drowning_ratio: int = 4
     # Calibration before any label is held out: the centres of its log-normal priors.

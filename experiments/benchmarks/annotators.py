@@ -34,10 +34,13 @@ def recovered(data: Data, n_spammers: int) -> dict[str, str]:
     frame = pd.DataFrame(np.vstack([data["annotations"].astype(int), *spam]), columns=COLUMNS)
     votes = jr.read_votes(frame)
     found = {name: crowd_kit(name, frame) for name in PEERS}
-    found["fit_annotators"] = jr.fit_annotators(votes).probs.argmax(axis=1)
+    ours = {"fit_annotators": np.asarray(jr.fit_annotators(votes).probs)}
     for make in jr.InfoRegClassifier, jr.PartialLabelClassifier:
-        found[make.__name__] = make().fit(data["X"], votes).label_distributions_.argmax(axis=1)
-    return {name: f"{100 * np.mean(labels == truth):.1f}" for name, labels in found.items()}
+        ours[make.__name__] = make().fit(data["X"], votes).label_distributions_
+    found |= {name: probs.argmax(axis=1) for name, probs in ours.items()}
+    table = {name: f"{100 * np.mean(labels == truth):.1f}" for name, labels in found.items()}
+    sure = ours["PartialLabelClassifier"].max(axis=1).mean()
+    return table | {"its mean confidence": f"{100 * sure:.1f}"}
 
 
 def million_votes(n_classes: int = 5, n_workers: int = 1000) -> dict[str, dict[str, str]]:

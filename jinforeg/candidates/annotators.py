@@ -18,7 +18,17 @@ from numpy.typing import ArrayLike
 
 from jinforeg.candidates.votes import Votes, with_empty
 from jinforeg.loops import updated, where_needed, while_loop
-from jinforeg.numerics import float_type, namespace, normalised, ratio, segment_sums, softmax, take
+from jinforeg.numerics import (
+    float_type,
+    matmul,
+    namespace,
+    normalised,
+    ratio,
+    segment_sums,
+    softmax,
+    take,
+    weighted_means,
+)
 from jinforeg.progress import report_convergence
 from jinforeg.settings import TUNED
 from jinforeg.types import Array
@@ -181,9 +191,7 @@ def annotator_em(votes: Votes, log_p: Any, cautious: bool = False) -> Annotators
             return take(exponent, answer) * xp.log(chance(answer))
 
         log_evidence = votes.per_task(log_factor)
-        prior = (
-            xp.log((voted * q).sum(axis=0, keepdims=True) + strength) if log_p is None else log_p
-        )
+        prior = xp.log(matmul(voted.T.astype(q.dtype), q) + strength) if log_p is None else log_p
         new_q = xp.where(is_gold, gold, softmax(log_evidence + prior)).astype(q.dtype)
 
         def attention() -> Any:
@@ -192,7 +200,7 @@ def annotator_em(votes: Votes, log_p: Any, cautious: bool = False) -> Annotators
 
             def predicted(answer: Any) -> Any:
                 others = posterior * xp.exp(-log_factor(answer))
-                return xp.log((others * chance(answer)).sum(axis=1) / others.sum(axis=1))
+                return xp.log(weighted_means(chance(answer), others))
 
             by_task = per_worker(votes.per_answer(predicted))
             return 1 / (1 + xp.exp(xp.clip(by_habit - by_task, -50, 50)) * TUNED.negligible)

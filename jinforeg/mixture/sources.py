@@ -85,7 +85,7 @@ def _fit_votes(votes: Votes, weight: np.ndarray, fit: Callable) -> tuple[Judged,
         annotators = annotator_em(votes, np.log(probs + np.finfo(np.float32).tiny))
         evidence = np.asarray(annotators.evidence)
     report_convergence(annotators.converged, "The annotators' confusions did not settle.")
-    fitted.judged = annotators.probs[fitted.rows]
+    fitted.judged = normalised(annotators.probs[fitted.rows] ** TUNED.crowd_power)
     return fitted, annotators
 
 

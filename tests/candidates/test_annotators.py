@@ -7,6 +7,7 @@ from scipy.special import softmax
 from sklearn.datasets import make_blobs
 
 import jinforeg as jr
+from jinforeg.candidates.annotators import annotator_em
 from tests.problems import few_labels
 
 X, TRUTH = make_blobs(240, centers=[[0, 0], [3, 0], [0, 3]], random_state=0)
@@ -106,6 +107,10 @@ def test_a_classifier_beats_the_votes_alone_and_finds_the_spammer(make):
     model = make().fit(named, jr.read_votes(frame.assign(task=named.index[frame.task])))
     assert accuracy(model.label_distributions_) > alone + 0.05
     assert model.annotators_.accuracy.argmin() == 2
+    roots = np.sqrt(model.annotators_.probs)
+    np.testing.assert_allclose(
+        model.label_distributions_, roots / roots.sum(axis=1, keepdims=True), atol=1e-5
+    )
 
 
 def test_tasks_that_fit_both_positions_and_the_index_must_be_told_apart():
@@ -131,3 +136,25 @@ def test_a_few_votes_by_one_annotator_are_about_as_good_as_labels(make, per_clas
         losses.append(make().fit(X, y).score(X, TRUTH) - model.score(X, TRUTH))
         assert model.score(X, votes) == model.score(X, y)
     assert np.mean(losses) < 0.05
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_lines_hold_every_vote_however_uneven_the_tasks(seed):
+    rng = np.random.default_rng(seed)
+    task = rng.permutation(np.arange(50).repeat(rng.geometric(0.3 / (1 + 3 * seed), 50) - 1))
+    worker, label = rng.integers(-3, 4, (2, len(task)))
+    votes = jr.read_votes({"task": task, "worker": worker * 10**seed, "label": label + 3})
+    expected = np.zeros((task.max() + 1, 7))
+    np.add.at(expected, (task, label + 3), worker)
+    weight = votes.workers[votes.worker] / 10**seed
+    np.testing.assert_array_equal(votes.tally(weight), expected)
+    np.testing.assert_array_equal(jr.fit_annotators(votes).n_votes, np.bincount(worker + 3))
+
+
+def test_numpy_and_the_compiled_fit_agree():
+    table = answers([RIGHT, RIGHT, SWAPS, SPAMS, RIGHT])
+    table[np.random.default_rng(0).random(table.shape) < 0.4] = -1
+    votes = jr.read_votes(table)
+    np.testing.assert_allclose(
+        annotator_em(votes, None).probs, jr.fit_annotators(votes).probs, atol=1e-4
+    )
