@@ -112,6 +112,19 @@ def matmul(left: Any, right: Any) -> Any:
     return left @ right
 
 
+def inverse(matrices: Any) -> Any:
+    """The inverse of each matrix in the last two axes."""
+    if namespace(matrices) is np:
+        return np.linalg.inv(matrices)
+
+    def in_turn(matrices: jax.Array) -> jax.Array:
+        flat = matrices.reshape(-1, *matrices.shape[-2:])
+        return jax.lax.map(jnp.linalg.inv, flat).reshape(matrices.shape)
+
+    # On a CPU a batch waits for XLA's other threads, so several at once can deadlock them all.
+    return jax.lax.platform_dependent(matrices, cpu=in_turn, default=jnp.linalg.inv)
+
+
 def dense(X: Any) -> np.ndarray:
     """`X` as a NumPy array."""
     return X.toarray() if scipy.sparse.issparse(X) else X

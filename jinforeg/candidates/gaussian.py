@@ -9,7 +9,7 @@ from typing import Any
 
 from jinforeg.candidates.design import Design, Targets
 from jinforeg.loops import while_loop
-from jinforeg.numerics import matmul, namespace, normalised, softmax
+from jinforeg.numerics import inverse, matmul, namespace, normalised, softmax
 from jinforeg.settings import TUNED
 
 # EM stops once q moves less than this per row, or at its cap. Held-out rows then judge the result.
@@ -31,7 +31,7 @@ def shared_covariance(design: Design, targets: Targets, shrinkage: float) -> MSt
     total = total - centre.mT * centre
     identity = xp.broadcast_to(xp.eye(total.shape[-1], dtype=total.dtype), total.shape)
     variance = design.mean_square[:-1].sum() / (len(design.mean_square) - 1)
-    precision = xp.linalg.inv(total + shrinkage * (variance + (variance == 0)) * identity)
+    precision = inverse(total + shrinkage * (variance + (variance == 0)) * identity)
 
     def m_step(counts: Any, sums: Any) -> Any:
         means = (sums - sums[..., -1:] * centre) / counts
@@ -39,7 +39,7 @@ def shared_covariance(design: Design, targets: Targets, shrinkage: float) -> MSt
         slopes = matmul(means, precision)
         between = matmul(slopes, means.mT) * normalised(counts.mT)
         ones = xp.broadcast_to(xp.eye(between.shape[-1], dtype=between.dtype), between.shape)
-        slopes = matmul(xp.linalg.inv(ones - between), slopes)
+        slopes = matmul(inverse(ones - between), slopes)
         bias = -(slopes * (means / 2 + centre)).sum(axis=-1, keepdims=True)
         return xp.concatenate([slopes[..., :-1], bias], axis=-1)
 

@@ -15,7 +15,7 @@ from jinforeg.numerics import decayed, log_softmax, namespace
 # Starting EM from zero falls into poor optima, so it starts from Naive and raises beta.
 BETAS = (0.0, 0.5, 0.75, 1.0)
 # Early stages only pick the basin.
-EARLY_TOL = 3e-4
+EARLY_TOL = 3e-3
 # EM can creep, so its steps must get this much smaller than the error that is wanted.
 CREEP = 1e-2
 # Curvature, in rows, that keeps the step of a class with no probability left finite.

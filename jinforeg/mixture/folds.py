@@ -7,8 +7,8 @@ import numpy as np
 from jinforeg.numerics import namespace, normalised, ratio, segment_sums
 
 N_FOLDS = 5
-# Folds are fitted until this many hidden rows have been scored.
-ENOUGH_HIDDEN = 2000
+# No more folds are fitted than hide this many rows between them.
+MOST_HIDDEN = 1800
 
 
 class Labels(NamedTuple):
@@ -46,7 +46,7 @@ class Labels(NamedTuple):
 
     def hidden(self, every_fold: bool = False) -> Any:
         """Which rows each fold hides `(folds, m)`. Many rows need only the first folds."""
-        xp, enough = namespace(self.fold), -(-ENOUGH_HIDDEN * N_FOLDS // len(self.fold))
+        xp, enough = namespace(self.fold), max(MOST_HIDDEN * N_FOLDS // len(self.fold), 1)
         n_folds = N_FOLDS if every_fold else min(enough, N_FOLDS)
         n_folds = min(n_folds, self.fold.max() + 1) if xp is np else n_folds
         return self.fold[None, :] == xp.arange(n_folds)[:, None]

@@ -11,7 +11,7 @@ from jinforeg.candidates.maxent import UNCONVERGED
 from jinforeg.evidence import has_evidence
 from jinforeg.features.rows import Features
 from jinforeg.loops import over_blocks
-from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
+from jinforeg.mixture.folds import MOST_HIDDEN, Labels
 from jinforeg.mixture.judged import Judged
 from jinforeg.mixture.supervised import Plan, fit_rows, predict_rows, refit_folds
 from jinforeg.mixture.training import tilted
@@ -59,7 +59,7 @@ class Induction(Judged):
 
     def hidden_probs(self, trusted: Any = None) -> tuple[np.ndarray, np.ndarray]:
         labels, probs = self.labels, self.result.stack.hidden_probs
-        if trusted is not None or len(self.rows) > ENOUGH_HIDDEN or not probs.any():
+        if trusted is not None or len(self.rows) > MOST_HIDDEN or not probs.any():
             shown = labels if trusted is None else labels._replace(weight=labels.weight * trusted)
             with elapsed_time("held-out labels"):
                 probs = jax.device_get(

@@ -6,19 +6,22 @@ On the host, members without weight are skipped.
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from jinforeg.features.maps import Kernel
 from jinforeg.loops import in_jax, repeat
+from jinforeg.mixture.folds import N_FOLDS
 from jinforeg.mixture.members import Fitted, Member
-from jinforeg.mixture.training import Trainer, Trial, likelihoods
+from jinforeg.mixture.training import Trainer, likelihoods
 from jinforeg.numerics import matmul, namespace, normalised
 from jinforeg.settings import TUNED
 from jinforeg.threads import in_threads
+from jinforeg.types import T
 
 # Choices are made on at most this many rows. The L2 weight is a prior, so it carries over to more.
-SELECTION_ROWS = 10_000
+SELECTION_ROWS = 5_000
 # Kernel members are fitted on at most this many rows, which is 100 MB of features.
 KERNEL_ROWS = 50_000
 MIXING_STEPS = 100
@@ -57,8 +60,9 @@ def fit_stack(
     labels, hidden = selector.labels, selector.labels.hidden()
     xp, alone = namespace(hidden), len(members) == 1 and outsider is None
     tested = len(hidden) > 0 and (search or not alone)
-    trials = [None] * len(members) if not tested else _trials(selector, members, hidden, search)
-    probs = [0 * labels.evidence if trial is None else trial.probs for trial in trials]
+    trial = partial(Trainer.trial, hidden=hidden, search=search)
+    trials = _by_view(trial, members, selector, lambda _: selector) if tested else {}
+    probs = [trials[member].probs if tested else 0 * labels.evidence for member in members]
     prior = normalised(xp.asarray([member.prior for member in members], labels.weight.dtype))
     if outsider is not None:
         rows = trainer.labels._replace(evidence=outsider.probs).thinned(SELECTION_ROWS)
@@ -73,15 +77,19 @@ def fit_stack(
     if prefer_first:
         weights = _mixed_or_first(weights, chances, normalised(importance))
 
-    fitted, converged = {}, xp.asarray(True)
-    for member, trial, weight in zip(members, trials, weights, strict=False):
-        if in_jax(weight) or weight > 0:
-            model, done = _final(trainer, selector, member).model(member, trial)
-            regularisation = member.regularisation if trial is None else trial.regularisation
-            fitted[member.name] = Fitted.of(
-                trainer.views[member.view], model, weight, regularisation
-            )
-            converged &= done | (weight == 0)
+    shares = dict(zip(members, weights, strict=False))
+
+    def refit(own: Trainer, member: Member) -> tuple[Fitted, Any]:
+        trial, weight = trials.get(member), shares[member]
+        model, done = own.model(member, trial)
+        regularisation = member.regularisation if trial is None else trial.regularisation
+        fitted = Fitted.of(trainer.views[member.view], model, weight, regularisation)
+        return fitted, done | (weight == 0)
+
+    used = [member for member in members if in_jax(weights) or shares[member] > 0]
+    found = _by_view(refit, used, trainer, partial(_final, trainer, selector))
+    fitted = {member.name: found[member][0] for member in used}
+    converged = xp.asarray([done for _, done in found.values()], bool).all()
     mixed = sum(weight * p for weight, p in zip(weights, probs, strict=True))
     return Stack(fitted, weights[len(members) :].sum(), mixed, converged)
 
@@ -114,22 +122,24 @@ def mixture_weights(chances: Any, importance: Any, prior: Any) -> Any:
     return normalised(weights * (weights >= TUNED.negligible))
 
 
-def _trials(trainer: Trainer, members: Sequence[Member], hidden: Any, search: bool) -> list[Any]:
-    """Each member's trial. Those on one view share its design, and so a thread."""
+def _by_view(
+    work: Callable[[Trainer, Member], T],
+    members: Sequence[Member],
+    whole: Trainer,
+    trainer_of: Callable[[str], Trainer],
+) -> dict[Member, T]:
+    """`work` for each member. Those on one view share its trainer and design, and so a thread."""
 
-    def on_view(view: str) -> dict[Member, Trial]:
-        return {m: trainer.trial(m, hidden, search) for m in members if m.view == view}
+    def on_view(view: str) -> dict[Member, T]:
+        trainer = trainer_of(view)
+        return {member: work(trainer, member) for member in members if member.view == view}
 
     views = list(dict.fromkeys(member.view for member in reversed(members)))  # Kernels first.
-    # Threads gain nothing while the products are too small to outlast Python's lock.
-    in_parallel = (
-        not in_jax(hidden)
-        and len(views) > 1
-        and hidden.size * trainer.labels.evidence.shape[1] > THREADED_ENTRIES
-    )
-    found = in_threads(on_view, views) if in_parallel else map(on_view, views)
-    trials = dict(ChainMap(*found))
-    return [trials[member] for member in members]
+    evidence = whole.labels.evidence
+    # Small products do not outlast Python's lock, and large designs are held one at a time.
+    pays = evidence.size * N_FOLDS > THREADED_ENTRIES and len(evidence) <= KERNEL_ROWS
+    in_parallel = pays and len(views) > 1 and not in_jax(evidence)
+    return dict(ChainMap(*(in_threads(on_view, views) if in_parallel else map(on_view, views))))
 
 
 def _mixed_or_first(weights: Any, chances: Any, share: Any) -> Any:
@@ -146,11 +156,11 @@ def _limited(trainer: Trainer, most: int) -> Trainer:
     return dataclasses.replace(trainer, labels=trainer.labels.thinned(most))
 
 
-def _final(trainer: Trainer, selector: Trainer, member: Member) -> Trainer:
-    """The trainer of a last fit. On many rows each gets its own, whose design is then freed."""
+def _final(trainer: Trainer, selector: Trainer, view: str) -> Trainer:
+    """The trainer of a last fit. On many rows each view has its own, which is then freed."""
     if selector is trainer:
         return trainer
-    has_kernel = any(isinstance(step, Kernel) for step in trainer.views[member.view].steps)
+    has_kernel = any(isinstance(step, Kernel) for step in trainer.views[view].steps)
     return _limited(
         dataclasses.replace(trainer), KERNEL_ROWS if has_kernel else len(trainer.labels.point)
     )

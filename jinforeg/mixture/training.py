@@ -15,7 +15,7 @@ from jinforeg.numerics import namespace, normalised, ratio, softmax
 from jinforeg.settings import TUNED
 
 # Held-out scores settle long before the coefficients do.
-FOLD_TOL = 1e-4
+FOLD_TOL = 4e-4
 # The search for an L2 weight moves by this factor, at most this often.
 L2_FACTOR, L2_STEPS = 3.0, 8
 # Weaker regularisation costs iterations, so it must gain this many nats a row.

@@ -8,7 +8,7 @@ import numpy as np
 
 from jinforeg.covers.neighbours import NeighbourSearch
 from jinforeg.evidence import has_evidence
-from jinforeg.mixture.folds import ENOUGH_HIDDEN, Labels
+from jinforeg.mixture.folds import MOST_HIDDEN, Labels
 from jinforeg.mixture.judged import Judged
 from jinforeg.mixture.scene import Scene
 from jinforeg.mixture.semi_supervised import Plan, fit_scene, refit_folds
@@ -119,7 +119,7 @@ class Transduction(Judged):
 
     def hidden_probs(self, trusted: Any = None) -> tuple[np.ndarray, np.ndarray]:
         result, labels = self.result, self.labels
-        complete = result.held_out and len(labels.fold) <= ENOUGH_HIDDEN
+        complete = result.held_out and len(labels.fold) <= MOST_HIDDEN
         if trusted is None and complete and result.cover.reached[self.point].all():
             probs, reached = result.hidden_probs.copy(), np.ones(len(labels.fold), bool)
         else:
