@@ -23,8 +23,9 @@ FIRST_L2, DEVIATION = 3.0, 10.0
 SHRINKAGE = {"linear": 0.1, "ranks": 0.1, "rbf": 0.5, "laplace": 0.5}
 # Twice as many gained nothing on the design sets.
 LANDMARKS = 512
-# The powers of a class's count of sets that may divide its prior within a set.
-RARITY_POWERS = (0.0, 0.25, 0.5)
+# The powers of a class's count of sets that may divide its prior within a set. Real distractors are
+# not independent, so the likelihood would ask for larger ones than serve the true labels.
+RARITY_POWERS = (0.0, 0.15, 0.3)
 
 
 class Plan(NamedTuple):
@@ -122,7 +123,6 @@ def _tilt(X: Features, views: dict[str, View], labels: Labels, plan: Plan) -> An
 
     If class `c` joins a set as a distractor at the rate `r_c`, the set's likelihood is in
     proportion to `sum_y p(y|x) / r_y`. That judges a linear model under each power of the counts.
-    Real distractors are not independent, so the mildest power within a standard error is taken.
     """
     xp, member = namespace(labels.point), Member("maxent", "linear", plan.l2 or FIRST_L2)
     evidence, hidden = labels.evidence, labels.hidden()
@@ -138,6 +138,4 @@ def _tilt(X: Features, views: dict[str, View], labels: Labels, plan: Plan) -> An
     rates = ((in_set * (1 - own)).sum(axis=0) + 1) / ((1 - own).sum(axis=0) + 2)
     scores = xp.log(xp.stack([likelihoods(p, tilted(evidence, 1 / rates)) for p in probs]))
     share = normalised(labels.weight * hidden.any(axis=0))[None, :]
-    means = (share * scores).sum(axis=1)
-    errors = xp.sqrt((share**2 * (scores - means[:, None]) ** 2).sum(axis=1))
-    return options[(means >= means.max() - errors[means.argmax()]).argmax()]
+    return options[(share * scores).sum(axis=1).argmax()]
