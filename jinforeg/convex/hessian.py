@@ -59,8 +59,8 @@ class Hessian:
         gradient: jax.Array,
         patches: PatchGraph,
     ) -> None:
-        pinned = _pinned(problem, p, gradient)
-        labels = dataclasses.replace(problem.labels, free=problem.labels.free & ~pinned)
+        pressed = _pressed(problem, p, gradient)
+        labels = dataclasses.replace(problem.labels, free=problem.labels.free & ~pressed)
         problem = dataclasses.replace(problem, labels=labels)
         self.problem, self.p = problem, p
         self.metric = problem.metric(p)
@@ -78,7 +78,7 @@ class Hessian:
         # step along it is unbounded. This damping bounds it, and vanishes at an inner optimum. It
         # acts at the labels: everywhere, it would hold stiff clusters that hang by a soft link.
         degree = problem.degree
-        held = jnp.where(labels.free | pinned, 0, labels.start)
+        held = jnp.where(labels.free | pressed, 0, labels.start)
         anchors = jnp.where((labels.labelled | ~labels.reached)[:, None], degree, 0)
         sums = group_sums(
             jnp.stack([p * self.gradient, p * anchors, held], -1), problem.cover.component
@@ -89,9 +89,8 @@ class Hessian:
 
         # Without fixed labels the Laplacian is singular. Shift it by the size of the objective.
         anchoring = jnp.where(unpinned.any(axis=1), size * normalised(anchors[:, 0]), 0)
-        stiffness = jnp.maximum(self.metric - degree, 0) + degree * pinned.any(
-            axis=1, keepdims=True
-        )
+        anchoring += degree[:, 0] * pressed.any(axis=1)
+        stiffness = jnp.maximum(self.metric - degree, 0)
         # The objective is flat at a fixed label's set if no region holds its point.
         flat = (degree == 0) & (labels.budget is None and labels.likelihood is None)
         if problem.penalty is not None:
@@ -173,7 +172,7 @@ class Hessian:
         return search.solution * scale, search
 
 
-def _pinned(problem: Problem, p: jax.Array, gradient: jax.Array) -> jax.Array:
+def _pressed(problem: Problem, p: jax.Array, gradient: jax.Array) -> jax.Array:
     """The entries that the budget has pressed to zero, which a step leaves alone: an active set.
 
     It can press 1e12 times harder than the regions pull, and the rounding would swamp the solve.
