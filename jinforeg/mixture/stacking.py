@@ -14,7 +14,7 @@ from jinforeg.features.maps import Kernel
 from jinforeg.loops import in_jax, repeat
 from jinforeg.mixture.folds import N_FOLDS
 from jinforeg.mixture.members import Fitted, Member
-from jinforeg.mixture.training import Trainer, likelihoods
+from jinforeg.mixture.training import FOLD_TOL, Trainer, likelihoods
 from jinforeg.numerics import matmul, namespace, normalised
 from jinforeg.settings import TUNED
 from jinforeg.threads import in_threads
@@ -160,7 +160,7 @@ def _final(trainer: Trainer, selector: Trainer, view: str) -> Trainer:
     """The trainer of a last fit. On many rows each view has its own, which is then freed."""
     if selector is trainer:
         return trainer
-    has_kernel = any(isinstance(step, Kernel) for step in trainer.views[view].steps)
-    return _limited(
-        dataclasses.replace(trainer), KERNEL_ROWS if has_kernel else len(trainer.labels.point)
-    )
+    if any(isinstance(step, Kernel) for step in trainer.views[view].steps):
+        # These take most of the time. The others are cheap to settle, down to their rarest class.
+        return _limited(dataclasses.replace(trainer, tol=FOLD_TOL), KERNEL_ROWS)
+    return dataclasses.replace(trainer)

@@ -11,7 +11,7 @@ from jinforeg.loops import in_jax, over_blocks
 from jinforeg.mixture.folds import Labels
 from jinforeg.mixture.members import Member, View, mixed_proba
 from jinforeg.mixture.stacking import SELECTION_ROWS, Stack, fit_stack, hidden_probs
-from jinforeg.mixture.training import FOLD_TOL, Trainer, is_set, likelihoods, tilted
+from jinforeg.mixture.training import Trainer, is_set, likelihoods, tilted
 from jinforeg.numerics import namespace, normalised
 from jinforeg.objectives.free_energy import posterior
 from jinforeg.settings import TUNED
@@ -113,8 +113,7 @@ def _trainer(
     names = [name for name in SHRINKAGE if name in views]
     members = [Member("maxent", name, plan.l2 or FIRST_L2) for name in names]
     members += [Member("gaussian", name, SHRINKAGE[name]) for name in names if len(names) > 1]
-    # A lone linear model is read for its coefficients; a mixture only for its probabilities.
-    tol = 1e-8 if len(members) == 1 else FOLD_TOL
+    tol = 1e-8 if len(members) == 1 else 1e-5
     return Trainer({"X": X}, views, labels, plan.ambiguous, plan.beta, tilt=tilt, tol=tol), members
 
 

@@ -18,7 +18,7 @@ from jinforeg.settings import TUNED
 FOLD_TOL = 4e-4
 # The search for an L2 weight moves by this factor, at most this often.
 L2_FACTOR, L2_STEPS = 3.0, 8
-# Weaker regularisation costs iterations, so it must gain this many nats a row.
+# A move must gain this many nats a row: weaker costs iterations, and stronger costs rare classes.
 LEAST_GAIN = 2e-3
 # Steps of the Gaussians' EM: those over which it anneals candidate sets, and the most.
 ANNEALING_STEPS, MAX_STEPS = 8, 50
@@ -84,7 +84,7 @@ class Trainer:
         def climb(state: tuple[Trial, Any, Any]) -> tuple[Trial, Any, Any]:
             best, factor, step = state
             new = tried(best.regularisation * factor, best.coefficients)
-            better = score(new) > score(best) + (factor < 1) * LEAST_GAIN
+            better = score(new) > score(best) + LEAST_GAIN
             turn = ~better & (step == 0)  # Weaker is tried first, then stronger.
             step = chosen(better | turn, step + 1, xp.int32(L2_STEPS))
             return chosen(better, new, best), chosen(turn, 1 / factor, factor), step
