@@ -11,7 +11,7 @@ from jinforeg.loops import in_jax, over_blocks
 from jinforeg.mixture.folds import Labels
 from jinforeg.mixture.members import Member, View, mixed_proba
 from jinforeg.mixture.stacking import SELECTION_ROWS, Stack, fit_stack, hidden_probs
-from jinforeg.mixture.training import Trainer, is_set, likelihoods, tilted
+from jinforeg.mixture.training import LEAST_GAIN, Trainer, is_set, likelihoods, tilted
 from jinforeg.numerics import namespace, normalised
 from jinforeg.objectives.free_energy import posterior
 from jinforeg.settings import TUNED
@@ -137,4 +137,6 @@ def _tilt(X: Features, views: dict[str, View], labels: Labels, plan: Plan) -> An
     rates = ((in_set * (1 - own)).sum(axis=0) + 1) / ((1 - own).sum(axis=0) + 2)
     scores = xp.log(xp.stack([likelihoods(p, tilted(evidence, 1 / rates)) for p in probs]))
     share = normalised(labels.weight * hidden.any(axis=0))[None, :]
-    return options[(share * scores).sum(axis=1).argmax()]
+    # Where a model can learn its rows by heart, even a faint tilt decides them, so it must gain.
+    cost = LEAST_GAIN * (xp.asarray(RARITY_POWERS) > 0)
+    return options[((share * scores).sum(axis=1) - cost).argmax()]

@@ -82,12 +82,16 @@ def test_a_notebook_gets_progress_as_text(monkeypatch, capsys):
 
 
 def test_fits_in_threads_leave_blas_as_it_was():
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+    PartialLabelClassifier().fit(*moons(1500)[::2])  # Whatever happens once, happens here.
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         before = threadpool_info()
-        # Either fit may start first, and either may end first.
-        for sizes in [(30, 200), (200, 30), (200, 200)] * 2:
-            list(pool.map(lambda n: PartialLabelClassifier().fit(X[:n], TRUTH[:n]), sizes))
-            assert threadpool_info()[: len(before)] == before
+        first = pool.submit(PartialLabelClassifier().fit, *moons(1500)[::2])
+        # The longer fit starts while the first holds its limit, and so ends after that is lifted.
+        while threadpool_info()[: len(before)] == before and not first.done():
+            pass
+        PartialLabelClassifier().fit(*moons(6000)[::2])
+        first.result()
+        assert threadpool_info()[: len(before)] == before
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
