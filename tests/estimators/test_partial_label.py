@@ -178,11 +178,11 @@ def test_scikit_learn_estimator_checks():
     check_estimator(model, on_skip=None, expected_failed_checks=NOT_COPIES)
 
 
-@pytest.mark.parametrize("seed", [1, 7])
+@pytest.mark.parametrize("seed", [5, 7])
 def test_a_class_too_rare_for_the_selection_rows_is_still_learned(seed):
     rng = np.random.default_rng(seed)
     truth = np.append(np.full(12, 4), rng.integers(4, size=200_000))
     centres = np.vstack([rng.normal(0, 0.5, (4, 8)), np.full(8, 2.5)])
     X = centres[truth] + rng.normal(size=(len(truth), 8))
     model = PartialLabelClassifier(model="linear").fit(X, truth)
-    assert np.mean(model.predict(centres[4] + rng.normal(size=(500, 8))) == 4) > 0.5
+    assert np.mean(model.predict(centres[4] + rng.normal(size=(500, 8))) == 4) > 0.7
