@@ -3,7 +3,7 @@
 import sys
 import tomllib
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import jax
@@ -82,14 +82,15 @@ def test_a_notebook_gets_progress_as_text(monkeypatch, capsys):
 
 
 def test_fits_in_threads_leave_blas_as_it_was():
-    PartialLabelClassifier().fit(*moons(1500)[::2])  # Whatever happens once, happens here.
+    rows = np.random.default_rng(0).random((3000, 3))
+    y = (rows[:, 0] > 0.5) * 1
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         before = threadpool_info()
-        first = pool.submit(PartialLabelClassifier().fit, *moons(1500)[::2])
-        # The longer fit starts while the first holds its limit, and so ends after that is lifted.
+        first = pool.submit(PartialLabelClassifier(model="linear").fit, rows[:500], y[:500])
+        # The longer fit starts while the first holds its limit.
         while threadpool_info()[: len(before)] == before and not first.done():
-            pass
-        PartialLabelClassifier().fit(*moons(6000)[::2])
+            wait([first], timeout=0.01)
+        PartialLabelClassifier().fit(rows, y)
         first.result()
         assert threadpool_info()[: len(before)] == before
 
