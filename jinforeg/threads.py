@@ -23,26 +23,24 @@ from jinforeg.progress import result_of
 MAX_THREADS = 8
 
 _lock, _worker = threading.Lock(), threading.local()
-_holders: list[tuple[Any, int]] = []  # the one limit and the threads before it, for each holder
+_widths: list[int] = []  # for each holder of the limit, the threads that BLAS had before any
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[int]:
-    """Limit BLAS until the last holder in any thread leaves. Yields the threads that it had."""
-    with _lock:
-        if _holders:
-            held = _holders[0]
-        else:
-            n_threads = max((library["num_threads"] for library in _blas().info()), default=1)
-            held = _blas().limit(limits=1), n_threads
-        _holders.append(held)
-    try:
-        yield held[1]
-    finally:
+    """Limit BLAS to one thread. Yields the threads that it had.
+
+    A library's limit may hold for one thread or for the process. Both end as they began if each
+    holder restores, in its own thread, only what it changed itself.
+    """
+    with contextlib.ExitStack() as held:
         with _lock:
-            _holders.pop()
-            if not _holders:
-                held[0].restore_original_limits()
+            counts = {library.filepath: library.num_threads for library in _blas().lib_controllers}
+            if wide := [path for path, count in counts.items() if count > 1]:
+                held.enter_context(_blas().select(filepath=wide).limit(limits=1))
+            _widths.append(width := max([1, *counts.values(), *_widths]))
+        held.callback(_widths.remove, width)
+        yield width
 
 
 def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -54,7 +52,7 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
         remember = functools.partial(setattr, _worker, "stop", stop)
         pool = ThreadPoolExecutor(min(n_threads, MAX_THREADS), initializer=remember)
         try:
-            futures = [pool.submit(as_here(function), item) for item in items]
+            futures = [pool.submit(as_here(one_blas_thread()(function)), item) for item in items]
             return [result_of(future) for future in futures]
         finally:
             stop.set()

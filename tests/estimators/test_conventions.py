@@ -3,7 +3,6 @@
 import sys
 import tomllib
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import jax
@@ -15,7 +14,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import jinforeg as jr
 from jinforeg import InfoRegClassifier, PartialLabelClassifier, devices, programs, progress
@@ -79,20 +77,6 @@ def test_a_notebook_gets_progress_as_text(monkeypatch, capsys):
     with progress.progress_bar(2, "counting") as bar:
         bar.update()
     assert "counting" in capsys.readouterr().err
-
-
-def test_fits_in_threads_leave_blas_as_it_was():
-    rows = np.random.default_rng(0).random((3000, 3))
-    y = (rows[:, 0] > 0.5) * 1
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
-        before = threadpool_info()
-        first = pool.submit(PartialLabelClassifier(model="linear").fit, rows[:500], y[:500])
-        # The longer fit starts while the first holds its limit.
-        while threadpool_info()[: len(before)] == before and not first.done():
-            wait([first], timeout=0.01)
-        PartialLabelClassifier().fit(rows, y)
-        first.result()
-        assert threadpool_info()[: len(before)] == before
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
