@@ -54,6 +54,17 @@ def is_largest(values: Any) -> Any:
     return (values >= values.max(axis=-1, keepdims=True)) | (place == winner)
 
 
+@jax.custom_batching.custom_vmap
+def in_any_lane(condition: jax.Array) -> jax.Array:
+    """`condition`, or under `vmap` whether any lane meets it, so that a `cond` runs one branch."""
+    return condition
+
+
+@in_any_lane.def_vmap
+def _over_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_lane(condition.any()), False
+
+
 def normalised(weights: Any) -> Any:
     """`weights` scaled to sum to one along the last axis; zeros stay zeros."""
     return ratio(weights, weights.sum(axis=-1, keepdims=True))

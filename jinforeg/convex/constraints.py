@@ -30,7 +30,11 @@ class Likelihood:
     weight: jax.Array
 
     def value(self, p: jax.Array) -> jax.Array:
-        return -(self.weight * jnp.log(self._chance(p))).sum()
+        # A chance near one has lost the digits of its loss, which the other classes still hold.
+        best = jnp.where(self.weight > 0, self.evidence.max(axis=1), 1)
+        miss = ((1 - self.evidence / best[:, None]) * take(p, self.point)).sum(axis=1)
+        near = jnp.log(best) + jnp.log1p(-jnp.minimum(miss, 0.5))
+        return -(self.weight * jnp.where(miss < 0.5, near, jnp.log(self._chance(p)))).sum()
 
     def gradient(self, p: jax.Array) -> jax.Array:
         return -self._on_points(self.weight[:, None] * self._slope(p), p)

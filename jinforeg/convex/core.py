@@ -124,9 +124,9 @@ def resume(
     found, progress, saved, paused = run_phases(form.method, fixed, start, saved, limits)
     p, objective, converged = found.p, found.objective, progress.state.converged
     # Until the end, the caps on the weights hide a part of the objective.
-    total = jnp.sum if form.criterion == "average" else jnp.max
-    capped = jnp.minimum(fixed.coefficient, progress.relaxation.cap)
-    hidden = total(fixed.coefficient * found.information) - total(capped * found.information)
+    full = fixed.coefficient * found.information
+    capped = jnp.minimum(fixed.coefficient, progress.relaxation.cap) * found.information
+    hidden = (full - capped).sum() if form.criterion == "average" else full.max() - capped.max()
     hidden = jnp.where(converged, 0, hidden)
     if form.criterion == "average":
         multiple = inputs.strength / unit if labels.likelihood is not None else 1 / unit

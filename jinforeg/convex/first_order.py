@@ -38,9 +38,9 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     return State(Descent.at(p), Direction.blank(p, pending=False), jnp.array(False), jnp.int32(-1))
 
 
-def restarted(state: State) -> State:
+def restarted(state: State, p: jax.Array) -> State:
     """The first state for a slightly different problem."""
-    return first_state(state.p, state.p)
+    return first_state(p, p)
 
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
@@ -69,7 +69,9 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         size, work = new.value + problem.penalty_size(new.p), work - descent.STEP_WORK * n_steps
 
         def measure() -> tuple[Direction, jax.Array]:
-            hessian = Hessian(problem, new.p, size, problem.gradient(new.p), patches)
+            hessian = Hessian(
+                problem, new.p, size, problem.gradient(new.p), patches, problem.is_stiff
+            )
             error, left = newton.newton_direction(hessian, old.error, work, CG_TOLERANCE)
             # Newton's model understates how far a tiny probability has to grow.
             growth = (-hessian.gradient / hessian.metric).max()

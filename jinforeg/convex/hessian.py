@@ -6,7 +6,8 @@ Unknowns are relative changes `e = dp / p`. With `W` the weights of points in re
     H e = d e - W'((c / q) W (p e)).
 
 It is symmetric under the inner product `sum p a b`. That makes this Newton's method on `sqrt(p)`,
-where `H` is close to a graph Laplacian whatever `p` is.
+where `H` is close to a graph Laplacian whatever `p` is. On a stiff problem the two terms cancel to
+their rounding, so there each region's share is taken as a difference before it is weighted.
 
 Equality constraints (each row's sum, and the budget of `"expected"`) are kept by projection:
 `as_change` for directions, and its adjoint `as_residual` for gradients. The preconditioner is
@@ -23,7 +24,7 @@ from jax.typing import ArrayLike
 
 from jinforeg.convex.coarse import PatchGraph, coarse_solve
 from jinforeg.convex.problem import NEGLIGIBLE, Problem
-from jinforeg.numerics import floored, group_sums, normalised, ratio
+from jinforeg.numerics import floored, group_sums, in_any_lane, normalised, ratio
 
 # Classes rarer than this are left out of the coarse solve, whose errors would swamp them.
 COARSE_MIN_PROBABILITY = 1e-4
@@ -58,7 +59,9 @@ class Hessian:
         size: jax.Array,
         gradient: jax.Array,
         patches: PatchGraph,
+        stiff: jax.Array,
     ) -> None:
+        self.stiff, self.exact = stiff, in_any_lane(stiff)
         pressed = _pressed(problem, p, gradient)
         labels = dataclasses.replace(problem.labels, free=problem.labels.free & ~pressed)
         problem = dataclasses.replace(problem, labels=labels)
@@ -66,7 +69,7 @@ class Hessian:
         self.metric = problem.metric(p)
         self.q = floored(problem.cover.region_means(p))
         self.region_curvature = problem.coefficient[:, None] / self.q
-        self.cost = None
+        self.cost, self.noise = None, problem.budget_noise(p, gradient)
         if labels.budget is not None:
             self.cost = problem.centred(p, labels.budget.cost)
             norm = self.inner(self.cost, self.cost / self.metric)
@@ -124,14 +127,33 @@ class Hessian:
 
     def times(self, change: jax.Array) -> jax.Array:
         """`H e`, with the other terms' curvature and the Levenberg-Marquardt damping."""
-        absolute = self.p * change
-        result = (self.problem.degree + self.damping) * change + self.through_regions(absolute)
-        return sum((term.curvature(self.p, absolute) for term in self.problem.terms), result)
+        result = lax.cond(self.exact, self.by_differences, self.by_sums, change)
+        result += self.damping * change
+        return sum((term.curvature(self.p, self.p * change) for term in self.problem.terms), result)
 
-    def through_regions(self, absolute: jax.Array) -> jax.Array:
-        """The off-diagonal part of `times`, for an absolute change of `p`."""
+    def by_sums(self, change: jax.Array) -> jax.Array:
+        """The information's part of `times`, in two plain products."""
         cover = self.problem.cover
-        return -cover.point_sums(self.region_curvature * cover.region_means(absolute))
+        means = cover.region_means(self.p * change)
+        return self.problem.degree * change - cover.point_sums(self.region_curvature * means)
+
+    def by_differences(self, change: jax.Array) -> jax.Array:
+        """The same at twice the cost, but exactly zero where a stiff cluster moves as one."""
+        cover = self.problem.cover
+        mean = cover.region_means(self.p * change) / self.q
+        error = cover.members.sum_terms(
+            lambda point, mean: point[:, 0] * (point[:, 1] - mean),
+            cover.weight,
+            jnp.stack([self.p, change], axis=1),
+            mean,
+        )
+        c = jnp.broadcast_to(self.problem.coefficient[:, None], mean.shape)
+        return cover.holders.sum_terms(
+            lambda region, e: region[:, 2] * (e - region[:, 0] - region[:, 1]),
+            cover.holder_weight,
+            jnp.stack([mean, error / self.q, c], axis=1),
+            change,
+        )
 
     def solve(
         self, right: jax.Array, tolerance: ArrayLike, max_iter: ArrayLike, search: Search

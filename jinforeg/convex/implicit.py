@@ -39,7 +39,7 @@ def _tangents(primals: Any, tangents: Any) -> Any:
         primals, "solve has first derivatives only."
     )
     p, size = found, objective + problem.penalty_size(found)
-    hessian = Hessian(problem, p, size, problem.gradient(p), patches_of(problem))
+    hessian = Hessian(problem, p, size, problem.gradient(p), patches_of(problem), problem.is_stiff)
     latent: Any = 0
     if multiple is not None:
         # Regions with one point of mass carry no information, but would with more.

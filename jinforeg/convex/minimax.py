@@ -17,7 +17,7 @@ iteration is:
 3. Update the multipliers: `dual += step size * sensitivity * (predicted f - level)`.
 4. Raise `cap` after a full step, and lower it after a shortened one.
 
-It stops once the duality gap is below `tol` and `p` is still.
+It stops once the duality gap is below `tol`, and both `p` and each point's weight are still.
 """
 
 from typing import NamedTuple
@@ -25,31 +25,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jinforeg.convex import newton
 from jinforeg.convex.newton import Direction, Limits, Optimum, Trial
-from jinforeg.convex.problem import LEAST_START, NEGLIGIBLE, Problem
+from jinforeg.convex.problem import Problem
 from jinforeg.convex.reweighting import DualModel, ReweightedHessian
-from jinforeg.numerics import floored, normalised, ratio
+from jinforeg.numerics import normalised
 
 # The maximum exceeds its optimum by at most this fraction.
 TIE_BREAK = 3e-4
 # A higher cap saves steps, but takes more products in each and overshoots while weights are wrong.
 FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
 # Once the weights look optimal, a high cap and exact solves expose errors in low-weight regions.
-POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e3, 3e-4
+POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-4
 # A distance from the maximum counts as at least this many rounding errors of f.
-LEAST_DISTANCE = 100.0
-# The error of a predicted change of I, in rounding errors of the change of p.
-SLOPE_ERROR = 3.0
-# Where that error rules, f wanders by this many times its own rounding, and p is none the worse.
-WANDER = 16.0
-# The multiplicative update of the weights waits while the relative Newton decrement exceeds this.
-MAX_LAG = 0.1
+LEAST_DISTANCE = 30.0
+# Plain products lose an I of fewer rounding errors than this, or a solve of more steps.
+FAINT, USUAL_STEPS = 1e3, 40
+# A point may yet move far while its weight falls below this part in a step.
+SETTLED = 0.97
 # The least part of its `dual` that a region keeps in one step, so that it can come back.
 LEAST_KEPT = 0.2
-# A probability that grows by this factor in a step is not still, however small it is.
-STILL_GROWTH = 1.5
 
 
 class State(NamedTuple):
@@ -61,7 +58,6 @@ class State(NamedTuple):
     cap: jax.Array
     direction: Direction
     movement: jax.Array  # the largest change of a probability in the last step
-    primal_behind: jax.Array
     n_optimal: jax.Array  # steps in a row at which the weights were optimal
     converged: jax.Array
     n_iter: jax.Array
@@ -76,44 +72,40 @@ class _Minimax(NamedTuple):
     patch: jax.Array
     noise: jax.Array
     tol: jax.Array
+    stiff: jax.Array  # whether the scales alone make it so
 
     def weighted(self, dual: jax.Array) -> Problem:
         return self.tie_break.reweighted((self.floor + dual) * self.scale)
 
-    def with_error(self, information: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`f` and its error: rounding `p` moves each `I` by about `eps sqrt(I)`."""
-        eps = jnp.finfo(information.dtype).eps
-        return self.scale * information, self.scale * 4 * eps * (jnp.sqrt(information) + eps)
-
-    def slope_noise(self, height: jax.Array) -> jax.Array:
-        """The squared relative error of a predicted change of `f`, where `f` is `height`."""
-        relative = ratio(SLOPE_ERROR * jnp.finfo(height.dtype).eps * self.scale, height)
-        return jnp.where(height > 0, jnp.minimum(relative, 1e3), 1e3) ** 2
+    def with_error(
+        self, p: jax.Array, information: jax.Array, precision: ArrayLike = 0.0
+    ) -> tuple[jax.Array, jax.Array]:
+        """`f` and its error: rounding `p` moves each `I` by about `eps sqrt(I p (1 - p))`."""
+        eps = jnp.maximum(jnp.finfo(p.dtype).eps, precision)
+        mixed = jnp.minimum(4 * self.tie_break.cover.region_means((p * (1 - p)).sum(axis=1)), 1)
+        error = 4 * eps * (jnp.sqrt(mixed * information) + eps)
+        return self.scale * information, self.scale * error
 
     def model(self, state: State) -> DualModel:
         """Step 1: how the weights answer a change of `f`."""
-        f, error = self.with_error(state.information)
-        level = (state.dual * f).sum() / (1 - TIE_BREAK)
+        dual, (f, error) = state.dual, self.with_error(state.p, state.information)
+        level = (dual * f).sum() / (1 - TIE_BREAK)
         violation, height = f - level, jnp.maximum(f, level)
         # The start may be constant, and then its f says nothing.
         ready = (level > 0) & (state.n_iter > 0)
-        # On long chains I is so small that its slope is mostly rounding. There f varies as the
-        # weight to the power -2, so the weight takes the update `dual *= sqrt(f / level)` instead.
-        slope_noise = self.slope_noise(height)
-        growth = floored(f / level) ** (slope_noise / (1 + slope_noise) / 2)
-        dual = (1 - TIE_BREAK) * normalised(
-            state.dual * jnp.where(ready & ~state.primal_behind, growth, 1)
-        )
-
-        distance = (
-            jnp.abs(violation) + height * (1 / state.cap + slope_noise) + LEAST_DISTANCE * error
-        )
+        distance = jnp.abs(violation) + height / state.cap + LEAST_DISTANCE * error
         sensitivity = jnp.where(ready, (dual + self.floor * (violation > 0)) / distance, 0)
         # A high cap would magnify rounding until it hid the low-weight regions from the solve.
         ignored = jnp.minimum(error / 2, self.tol * level / 10)
         return DualModel(
             self.scale, dual, violation - jnp.clip(violation, -ignored, ignored), sensitivity
         )
+
+    def is_stiff(self, state: State) -> jax.Array:
+        """Whether the next step needs the exact products of `Hessian`."""
+        level = (state.dual * self.scale * state.information).sum()
+        faint = level < FAINT * jnp.finfo(level.dtype).eps * self.scale.max()
+        return self.stiff | (faint & (state.n_iter > 0)) | (state.n_iter > USUAL_STEPS)
 
     def step(self, state: State, work: jax.Array) -> tuple[Direction, Trial, jax.Array, jax.Array]:
         """Steps 2 and 3: the direction, the point that it reaches, new weights, the work left."""
@@ -122,7 +114,7 @@ class _Minimax(NamedTuple):
         value = (problem.coefficient * state.information).sum() + problem.loss(state.p)
         extra = problem.penalty_size(state.p)
         hessian = ReweightedHessian(
-            problem, state.p, value + extra, self.patch, model, self.tie_break
+            problem, state.p, value + extra, self.patch, model, self.tie_break, self.is_stiff(state)
         )
         accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.CG_TOLERANCE)
         direction, work = newton.newton_direction(hessian, state.direction, work, accuracy)
@@ -136,18 +128,17 @@ class _Minimax(NamedTuple):
             return merit(size, p, *problem.value(p))
 
         start = merit(jnp.ones_like(value), state.p, value, state.information)
-        noise = self.noise + 32 * jnp.finfo(value.dtype).eps * extra
+        noise = self.noise + 32 * jnp.finfo(value.dtype).eps * extra + hessian.noise
         trial = newton.line_search(start, direction, noise, evaluate)
-        rise = hessian.rises(state.p * direction.change)[1]
+        rise = hessian.rises(direction.change)
         dual = model.dual + trial.size * model.weight_change(model.violation + rise)
         dual = (1 - TIE_BREAK) * normalised(jnp.maximum(dual, LEAST_KEPT * model.dual))
         return direction, trial._replace(value=trial.value + extra), dual, work
 
     def is_optimal(self, direction: Direction, trial: Trial, dual: jax.Array) -> jax.Array:
         """Whether the duality gap meets `tol`, and complementary slackness holds."""
-        f, error = self.with_error(trial.information)
-        slope_noise = self.slope_noise(jnp.maximum(f, (dual * f).sum()))
-        error *= 1 + WANDER * ratio(slope_noise, 1 + slope_noise)
+        # In float64 it is the inexact steps, and not rounding, that blur p.
+        f, error = self.with_error(trial.p, trial.information, 10 * self.tol**2)
         top, margin = (f - error).max(), jnp.sqrt(self.tol)
         excess = jnp.maximum((1 - TIE_BREAK) * top - (dual * f).sum(), 0)
         closed = excess + direction.decrement <= self.tol * trial.value + self.noise
@@ -174,12 +165,14 @@ class _Minimax(NamedTuple):
         )
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
         still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
-        # A class on its way back from nothing moves little at first.
-        growing = (trial.p > STILL_GROWTH * old.p + jnp.finfo(old.p.dtype).eps ** 2).any()
+        # Under a low cap the steps are short, however far the optimum is.
+        still &= old.cap >= MAX_CAP
+        still &= (self.weighted(dual).degree >= SETTLED * self.weighted(old.dual).degree).all()
+        growing = newton.grows(old.p, trial.p)
         done = ~growing & (((streak > 1) & still) | newton.drifts(streak, step, self.tol))
-        behind, n_iter = step.decrement > MAX_LAG * trial.value, old.n_iter + 1
+        n_iter = old.n_iter + 1
         return State(
-            trial.p, trial.information, dual, cap, step, step.movement, behind, streak, done, n_iter
+            trial.p, trial.information, dual, cap, step, step.movement, streak, done, n_iter
         )
 
 
@@ -187,12 +180,13 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     """A state that `minimise` completes, as its step count of -1 asks."""
     blank, rest = jnp.zeros_like(coefficient), Direction.blank(p, pending=False)
     zero, one, no = jnp.int32(0), jnp.ones((), p.dtype), jnp.array(False)
-    return State(p, blank, blank, FIRST_CAP * one, rest, one, no, zero, no, zero - 1)
+    return State(p, blank, blank, FIRST_CAP * one, rest, one, zero, no, zero - 1)
 
 
-def restarted(state: State) -> State:
+def restarted(state: State, p: jax.Array) -> State:
     """The first state for a slightly different problem, which keeps the weights."""
-    return state._replace(n_optimal=jnp.int32(0), converged=jnp.array(False), n_iter=jnp.int32(-1))
+    zero = jnp.int32(0)
+    return state._replace(p=p, n_optimal=zero, converged=jnp.array(False), n_iter=zero - 1)
 
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
@@ -203,19 +197,16 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
     tie_break = problem.reweighted(floor * scale)
     noise = newton.rounding_noise(tie_break) / TIE_BREAK
     patch = newton.patches_of(tie_break).patch
-    minimax = _Minimax(scale, floor, tie_break, patch, noise, limits.tol)
+    minimax = _Minimax(scale, floor, tie_break, patch, noise, limits.tol, problem.is_stiff)
 
     def unfinished(carry: tuple[State, jax.Array]) -> jax.Array:
         state, work = carry
         allowed = (state.n_iter < limits.max_iter) & (work > 0)
         return ~state.converged & allowed & jnp.isfinite(state.information).all()
 
-    # A class that vanished under the last caps may be wanted under these. The same lift
-    # everywhere keeps stiff regions level.
-    restart = state.dual.any()
-    lift = LEAST_START * (restart & (problem.labels.free & (state.p < NEGLIGIBLE)).any())
-    p = tie_break.feasible_point(jnp.log(state.p + lift), jnp.ones_like(tie_break.degree))
-    dual = jnp.where(restart, state.dual, (1 - TIE_BREAK) * normalised(floor))
+    p = tie_break.feasible_point(jnp.log(state.p), jnp.ones_like(tie_break.degree))
+    # The weights go on from the last phase. Before the first they are zero.
+    dual = (1 - TIE_BREAK) * normalised(jnp.where(state.dual.any(), state.dual, floor))
     first = state._replace(p=p, information=tie_break.value(p)[1], dual=dual, n_iter=jnp.int32(0))
     state = newton.select(state.n_iter < 0, first, state)
     last, work = lax.while_loop(unfinished, minimax.advance, (state, limits.work))

@@ -13,14 +13,18 @@ from jinforeg.convex.problem import Problem
 
 # Solving the Newton system more exactly costs more products than the steps that it saves.
 CG_TOLERANCE = 0.1
+# On a stiff problem, so loose a solve can miss the slow move of a whole cluster.
+STIFF_TOLERANCE = 0.01
 CG_MAX_ITER = 1000
 # One step shrinks no probability by more than exp(-8), so that it can grow back.
 MAX_SHRINK = 8.0
 SHORTEST_STEP = 1e-4
 # Where the optimum is not unique, p may drift for ever after the objective has settled.
-PATIENCE, MAX_DRIFT = 10, 1e-3
+PATIENCE, MAX_DRIFT = 30, 1e-3
 # The work of a step beside its linear solve, in iterations of that solve.
 STEP_WORK = 20
+# A probability that grows by this factor in a step is not still, however small it is.
+STILL_GROWTH = 1.5
 
 
 class Optimum(NamedTuple):
@@ -96,6 +100,11 @@ def drifts(calm: jax.Array, step: Direction, tol: jax.Array) -> jax.Array:
     return (calm >= PATIENCE) & (step.movement <= jnp.maximum(MAX_DRIFT, jnp.sqrt(tol) / 25))
 
 
+def grows(old: jax.Array, new: jax.Array) -> jax.Array:
+    """Whether a class is on its way back from nothing, which moves it little at first."""
+    return (new > STILL_GROWTH * old + jnp.finfo(old.dtype).eps ** 2).any()
+
+
 def patches_of(problem: Problem) -> PatchGraph:
     """Patches of the points that no label holds in place."""
     free, start = problem.labels.free, problem.labels.start
@@ -118,6 +127,7 @@ def newton_direction(
     """
     search = select(last.pending, last.search, Search.blank(hessian.p, True))
     limit = jnp.minimum(search.steps + work, CG_MAX_ITER)
+    tolerance = jnp.where(hessian.stiff, jnp.minimum(tolerance, STIFF_TOLERANCE), tolerance)
     change, found = hessian.solve(-hessian.gradient, tolerance, limit, search)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
     direction = Direction(change, decrement, jnp.abs(hessian.p * change).max(), found)
@@ -155,9 +165,9 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     return State(p, value, *blanks, rest, jnp.int32(0), jnp.array(False), jnp.int32(-1))
 
 
-def restarted(state: State) -> State:
+def restarted(state: State, p: jax.Array) -> State:
     """The first state for a slightly different problem."""
-    return first_state(state.p, state.information)
+    return first_state(p, state.information)
 
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
@@ -177,17 +187,20 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         old, work = carry
         taken, extra = old.following, problem.penalty_size(old.p)
         start = Trial(jnp.ones_like(old.value), old.p, old.value, old.information)
-        _, p, value, information = line_search(start, taken, rounding + 32 * eps * extra, evaluate)
+        noise = rounding + problem.budget_noise(old.p, old.gradient)
+        _, p, value, information = line_search(start, taken, noise + 32 * eps * extra, evaluate)
         size = jnp.abs(value + extra)
-        small = taken.solved & (taken.decrement <= tol * size + rounding)
+        small = taken.solved & (taken.decrement <= tol * size + noise)
         calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
-        converged = small & ((taken.movement <= jnp.sqrt(tol) / 2) | drifts(calm, taken, tol))
+        still = (taken.movement <= jnp.sqrt(tol) / 2) | drifts(calm, taken, tol)
+        converged = small & still & ~grows(old.p, p)
         n_iter = old.n_iter + ~taken.pending
         state = State(p, value, information, problem.gradient(p), taken, calm, converged, n_iter)
 
         def solve() -> tuple[Direction, jax.Array]:
             size = value + problem.penalty_size(p)
-            return newton_direction(Hessian(problem, p, size, state.gradient, patches), taken, work)
+            hessian = Hessian(problem, p, size, state.gradient, patches, problem.is_stiff)
+            return newton_direction(hessian, taken, work)
 
         following, work = lax.cond(
             unfinished(state), solve, lambda: (Direction.blank(p, pending=True), work)

@@ -20,10 +20,8 @@ from jax.flatten_util import ravel_pytree
 
 from jinforeg.convex import first_order, minimax, newton
 from jinforeg.convex.newton import Limits, Optimum
-from jinforeg.convex.problem import NEGLIGIBLE, Problem
+from jinforeg.convex.problem import LEAST_START, NEGLIGIBLE, Problem
 
-# The first cap is the least weight times the precision to this power: 1e4 times in float32.
-FIRST_CAP_POWER = -0.6
 # The spread of the probabilities, in rounding errors, that a capped region may keep.
 RIGID = 16.0
 # A start this near the budget's limit is taken to lie on it.
@@ -94,7 +92,8 @@ def run_phases(
         state, found, work = method.minimise(old.relaxation.of(problem), old.state, left)
         relaxation, changed = _revised(problem, old.relaxation, found)
         new, again = old._replace(state=state), state.converged & changed
-        following = Progress(new.begun, relaxation, method.restarted(state), new.n_iter)
+        restarted = method.restarted(state, _lifted(problem, found.p))
+        following = Progress(new.begun, relaxation, restarted, new.n_iter)
         saved = jnp.where(again, ravel_pytree(following)[0], ravel_pytree(new)[0])
         return saved, found, work, again & (work > 0) & (new.n_iter < limits.max_iter)
 
@@ -108,15 +107,19 @@ def run_phases(
 
 def _first_relaxation(problem: Problem, start: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first cap, and whether the budget is kept at first."""
-    coefficient, labels = problem.coefficient, problem.labels
-    least = coefficient.min(where=coefficient > 0, initial=jnp.inf)
-    if labels.likelihood is not None:
-        least = jnp.minimum(least, labels.likelihood.weight.max())
-    cap = jnp.full_like(coefficient, float(jnp.finfo(start.dtype).eps) ** FIRST_CAP_POWER * least)
-    binding = jnp.array(True)
+    cap = jnp.full_like(problem.coefficient, problem.stiff_weight)
+    labels, binding = problem.labels, jnp.array(True)
     if problem.penalty is not None and labels.budget is not None:
         binding = labels.budget.excess(start) >= -ON_LIMIT
     return cap, binding
+
+
+def _lifted(problem: Problem, p: jax.Array) -> jax.Array:
+    """A class that vanished in one phase may be wanted in the next.
+
+    The same lift everywhere keeps stiff regions level.
+    """
+    return p + LEAST_START * (problem.labels.free & (p < NEGLIGIBLE)).any()
 
 
 def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxation, jax.Array]:

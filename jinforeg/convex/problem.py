@@ -20,6 +20,8 @@ TILT_LIMIT = 50.0
 NEGLIGIBLE = 1e-4
 # No solver brings them back quickly, so a start lifts them to this.
 LEAST_START = 1e-3
+# A stiff weight is the least one times the precision to this power: 1e4 times in float32.
+STIFF_POWER = -0.6
 
 
 @pytree
@@ -50,6 +52,19 @@ class Problem:
         """What the objective holds beside the information."""
         return [term for term in (self.labels.likelihood, self.penalty) if term is not None]
 
+    @property
+    def stiff_weight(self) -> jax.Array:
+        """The weight above which the rounding of a region's terms can hide the weakest terms."""
+        least = self.coefficient.min(where=self.coefficient > 0, initial=jnp.inf)
+        if self.labels.likelihood is not None:
+            least = jnp.minimum(least, self.labels.likelihood.weight.max())
+        return float(jnp.finfo(least.dtype).eps) ** STIFF_POWER * least
+
+    @property
+    def is_stiff(self) -> jax.Array:
+        """Whether a weight is clearly above `stiff_weight`, where the first phase caps it."""
+        return self.coefficient.max() > 2 * self.stiff_weight
+
     def loss(self, p: jax.Array) -> jax.Array:
         return sum((term.value(p) for term in self.terms), jnp.zeros((), p.dtype))
 
@@ -63,22 +78,25 @@ class Problem:
         return (self.coefficient * information).sum() + self.loss(p), information
 
     def gradient(self, p: jax.Array) -> jax.Array:
-        return self.information_gradient(p) + self._loss_gradient(p)
+        return self.information_gradient(p) + self.loss_gradient(p)
 
-    def information_gradient(self, p: jax.Array) -> jax.Array:
-        """`sum_Q c_Q P(i|Q) log(p_i / q_Q)` (eq. 4)."""
-        cover, c = self.cover, self.coefficient[:, None]
-        q = cover.region_means(p)
-        q = jnp.where(q > 0, q, 1)
-        # On long chains, rounding q would drown the gradient, so its error is carried along.
-        error = cover.members.sum_terms(jnp.subtract, cover.weight, p, q) / q
-        regions = jnp.stack([q, error, jnp.broadcast_to(c, q.shape)], axis=1)
+    def information_gradient(self, p: jax.Array, means: jax.Array | None = None) -> jax.Array:
+        """`sum_Q c_Q P(i|Q) log(p_i / q_Q)` (eq. 4). `means` are the `exact_means` of `p`."""
+        cover, means = self.cover, self.exact_means(p) if means is None else means
+        c = jnp.broadcast_to(self.coefficient[:, None, None], means[:, :1].shape)
         return cover.holders.sum_terms(
-            lambda region, p: region[:, 2] * (log_ratio(p, region[:, 0]) - region[:, 1]),
+            lambda region, p: region[:, 2] * log_over_mean(p, region),
             cover.holder_weight,
-            regions,
+            jnp.hstack([means, c]),
             p,
         )
+
+    def exact_means(self, p: jax.Array) -> jax.Array:
+        """`q` and its relative rounding error `(regions, 2, K)`, which can drown a gradient."""
+        q = self.cover.region_means(p)
+        q = jnp.where(q > 0, q, 1)
+        error = self.cover.members.sum_terms(jnp.subtract, self.cover.weight, p, q) / q
+        return jnp.stack([q, error], axis=1)
 
     def metric(self, p: jax.Array) -> jax.Array:
         """Each point's own curvature for relative changes of `p`: positive, often a column."""
@@ -96,7 +114,7 @@ class Problem:
         log_q = jnp.log(floored(self.cover.region_means(p)))
         log_p = jnp.log(p)
         pull = self.cover.point_sums(self.coefficient[:, None] * log_q)
-        gradient = self.degree * log_p - pull + self._loss_gradient(p)
+        gradient = self.degree * log_p - pull + self.loss_gradient(p)
         metric = self.metric(p)
         return self.feasible_point(log_p - size * self.centred(p, gradient) / metric, metric)
 
@@ -149,6 +167,12 @@ class Problem:
         along = p * cost / self.metric(p)
         return -ratio((along * self.centred(p, gradient)).sum(), (along * cost).sum())
 
+    def budget_noise(self, p: jax.Array, gradient: jax.Array) -> jax.Array | float:
+        """What the rounding of the budget is worth in the objective."""
+        if (budget := self.labels.budget) is None:
+            return 0.0
+        return 4 * jnp.finfo(p.dtype).eps * jnp.abs(self.multiplier(p, gradient) * budget.limit)
+
     def gap(self, p: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
         """A bound on `value` minus the optimum: a convex function lies above its tangent."""
         free = self.labels.free
@@ -162,8 +186,13 @@ class Problem:
         gap = tangent_gap(p, gradient, free) + slack + 16 * jnp.finfo(p.dtype).eps * size
         return jnp.minimum(gap, value) if self.penalty is None else gap  # Only it can be negative.
 
-    def _loss_gradient(self, p: jax.Array) -> jax.Array | float:
+    def loss_gradient(self, p: jax.Array) -> jax.Array | float:
         return sum((term.gradient(p) for term in self.terms), 0.0)
+
+
+def log_over_mean(p: jax.Array, means: jax.Array) -> jax.Array:
+    """`log(p / q)`, for rows of `Problem.exact_means`."""
+    return log_ratio(p, means[:, 0]) - means[:, 1]
 
 
 def tangent_gap(p: jax.Array, gradient: jax.Array, free: jax.Array) -> jax.Array:

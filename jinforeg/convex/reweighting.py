@@ -9,6 +9,7 @@ centred so that the weights keep their sum. A step `dp` changes the weights by
 where `H` and `gradient` are those of the weighted sum at the present weights.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 
 from jinforeg.convex.coarse import join_patches
 from jinforeg.convex.hessian import Hessian
-from jinforeg.convex.problem import Problem
+from jinforeg.convex.problem import Problem, log_over_mean
 from jinforeg.numerics import ratio
 
 
@@ -55,39 +56,54 @@ class ReweightedHessian(Hessian):
         patch: jax.Array,
         model: DualModel,
         tie_break: Problem,
+        stiff: jax.Array,
     ) -> None:
         shifted = model.scale * (model.dual + model.weight_change(model.violation))
         at_new_weights = problem.reweighted(shifted)
         patches = join_patches(problem.cover, problem.coefficient, patch)
-        super().__init__(problem, p, size, at_new_weights.gradient(p), patches)
+        self.means = problem.exact_means(p)
+        gradient = at_new_weights.information_gradient(p, self.means) + problem.loss_gradient(p)
+        super().__init__(problem, p, size, gradient, patches, stiff)
         # Where the weighted terms are flat the tie-break decides, but rounding would absorb it in
         # their sums. So it is added once they have cancelled.
-        self.gradient += self.as_residual(tie_break.information_gradient(p))
+        self.gradient += self.as_residual(tie_break.information_gradient(p, self.means))
         # At low-weight points the labels' gradient dwarfs the curvature. Damping keeps p positive.
         self.damping += jnp.maximum(self.gradient - problem.degree, 0)
         self.model, self.log_p, self.log_q = model, jnp.log(p), jnp.log(self.q)
-        # Chains of pairs gain little from sharing a column, and long ones need every digit.
-        self.paired = p.shape[1] == 2 and len(problem.cover.weight) > 2
+        self.paired = p.shape[1] == 2
 
-    def rises(self, absolute: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The changes of `q` and of `f`, for an absolute change of `p`."""
+    def rises(self, change: jax.Array) -> jax.Array:
+        """The change of `f`, for a relative change of `p`."""
+        cover = self.problem.cover
+        slopes = cover.members.sum_terms(
+            lambda point, means: point[:, 1] * log_over_mean(point[:, 0], means),
+            cover.weight,
+            jnp.stack([self.p, self.p * change], axis=1),
+            self.means,
+        )
+        return self.model.scale * slopes.sum(axis=1)
+
+    def by_differences(self, change: jax.Array) -> jax.Array:
+        weight_change = self.model.scale * self.model.weight_change(self.rises(change))
+        pull = dataclasses.replace(self.problem, coefficient=weight_change)
+        return super().by_differences(change) + pull.information_gradient(self.p, self.means)
+
+    def by_sums(self, change: jax.Array) -> jax.Array:
+        cover, model, absolute = self.problem.cover, self.model, self.p * change
         own = (absolute * self.log_p).sum(axis=1, keepdims=True)
         if self.paired:  # The rarer class knows its change more exactly.
             absolute = jnp.where(self.p[:, :1] < 0.5, absolute[:, :1], -absolute[:, 1:])
-        both = self.problem.cover.region_means(jnp.hstack([absolute, own]))
+        both = cover.region_means(jnp.hstack([absolute, own]))
         means = jnp.hstack([both[:, :1], -both[:, :1]]) if self.paired else both[:, :-1]
-        return means, self.model.scale * (both[:, -1] - (means * self.log_q).sum(axis=1))
+        rise = model.scale * (both[:, -1] - (means * self.log_q).sum(axis=1))
 
-    def times(self, change: jax.Array) -> jax.Array:
-        # A shared column leaves a constant in each row, large enough to spoil inner products.
-        return self.problem.centred(self.p, super().times(change))
-
-    def through_regions(self, absolute: jax.Array) -> jax.Array:
-        means, rise = self.rises(absolute)
-        weight_change = (self.model.scale * self.model.weight_change(rise))[:, None]
+        weight_change = (model.scale * model.weight_change(rise))[:, None]
         terms = self.region_curvature * means + weight_change * self.log_q
         if self.paired:  # Only differences between the classes count.
             terms = terms[:, :1] - terms[:, 1:]
-        both = self.problem.cover.point_sums(jnp.hstack([terms, weight_change]))
+        both = cover.point_sums(jnp.hstack([terms, weight_change]))
         sums = jnp.pad(both[:, :1], ((0, 0), (0, 1))) if self.paired else both[:, :-1]
-        return self.log_p * both[:, -1:] - sums
+        # A shared column leaves a constant in each row, large enough to spoil inner products.
+        return self.problem.centred(
+            self.p, self.problem.degree * change + self.log_p * both[:, -1:] - sums
+        )

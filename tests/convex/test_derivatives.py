@@ -45,21 +45,26 @@ def assert_equal_on_the_simplex(found, expected):
     assert np.ptp(expected, axis=1).max() > 1e-3
 
 
+def assert_both_products_agree(both):
+    for stiff in (False, True):
+        for found, expected in zip(*both(stiff), strict=True):
+            assert_equal_on_the_simplex(found, expected)
+
+
 def test_the_gradient_and_the_hessian_of_the_average_criterion():
     problem, loss, p, dp = setting(3)
     cover = problem.cover
 
     @jax.jit
-    def both():
+    def both(stiff):
         at = on_points(cover, p)
-        hessian = Hessian(problem, at, 1.0, problem.gradient(at), patches_of(problem))
+        hessian = Hessian(problem, at, 1.0, problem.gradient(at), patches_of(problem), stiff)
         change = cover.to_points(dp) / at
         ours = problem.gradient(at), hessian.times(change) - hessian.damping * change
         gradient = jax.grad(lambda p: jr.average_information(p, cover) + loss(p))
         return jax.tree.map(cover.to_rows, ours), jax.jvp(gradient, (p,), (dp,))
 
-    for found, expected in zip(*both(), strict=True):
-        assert_equal_on_the_simplex(found, expected)
+    assert_both_products_agree(both)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
@@ -70,13 +75,13 @@ def test_the_minimax_system_is_gauss_newton_on_the_augmented_lagrangian(n_classe
     dual, violation, sensitivity = rng.random((3, len(used))) * used
 
     @jax.jit
-    def both():
+    def both(stiff):
         scale, at = cover.max_coefficient, on_points(cover, p)
         model = DualModel(scale, dual, violation, sensitivity)
         weighted = Problem.weighted(cover, problem.labels, dual * scale)
         nothing = dataclasses.replace(problem, coefficient=0 * scale)
         patch, change = patches_of(problem).patch, cover.to_points(dp) / at
-        hessian = ReweightedHessian(weighted, at, 1.0, patch, model, nothing)
+        hessian = ReweightedHessian(weighted, at, 1.0, patch, model, nothing, stiff)
         ours = hessian.gradient, hessian.times(change) - hessian.damping * change
 
         def f(p):
@@ -89,5 +94,4 @@ def test_the_minimax_system_is_gauss_newton_on_the_augmented_lagrangian(n_classe
 
         return jax.tree.map(cover.to_rows, ours), jax.jvp(jax.grad(lagrangian), (p,), (dp,))
 
-    for found, expected in zip(*both(), strict=True):
-        assert_equal_on_the_simplex(found, expected)
+    assert_both_products_agree(both)
