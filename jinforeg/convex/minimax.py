@@ -57,7 +57,7 @@ class State(NamedTuple):
     dual: jax.Array
     cap: jax.Array
     direction: Direction
-    movement: jax.Array  # the largest change of a probability in the last step
+    movement: jax.Array  # `movement_of` the last step
     n_optimal: jax.Array  # steps in a row at which the weights were optimal
     converged: jax.Array
     n_iter: jax.Array
@@ -164,16 +164,14 @@ class _Minimax(NamedTuple):
             trial.size < 1, trial.size, jnp.where(optimal, POLISH_GROWTH, CAP_GROWTH)
         )
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
-        still = jnp.maximum(step.movement, old.movement) <= jnp.sqrt(self.tol) / 25
+        movement = newton.movement_of(step, old.p, trial.p)
+        still = jnp.maximum(movement, old.movement) <= jnp.sqrt(self.tol) / 25
         # Under a low cap the steps are short, however far the optimum is.
         still &= old.cap >= MAX_CAP
         still &= (self.weighted(dual).degree >= SETTLED * self.weighted(old.dual).degree).all()
-        growing = newton.grows(old.p, trial.p)
-        done = ~growing & (((streak > 1) & still) | newton.drifts(streak, step, self.tol))
+        done = ((streak > 1) & still) | newton.drifts(streak, movement, self.tol)
         n_iter = old.n_iter + 1
-        return State(
-            trial.p, trial.information, dual, cap, step, step.movement, streak, done, n_iter
-        )
+        return State(trial.p, trial.information, dual, cap, step, movement, streak, done, n_iter)
 
 
 def first_state(p: jax.Array, coefficient: jax.Array) -> State:

@@ -85,6 +85,7 @@ class State(NamedTuple):
     information: jax.Array
     gradient: jax.Array
     following: Direction
+    movement: jax.Array  # `movement_of` the last step
     calm: jax.Array  # steps in a row whose decrement met `tol`
     converged: jax.Array
     n_iter: jax.Array
@@ -95,14 +96,15 @@ def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def drifts(calm: jax.Array, step: Direction, tol: jax.Array) -> jax.Array:
+def drifts(calm: jax.Array, movement: jax.Array, tol: jax.Array) -> jax.Array:
     """Whether `p` only drifts. Points that weigh little may still be on their way."""
-    return (calm >= PATIENCE) & (step.movement <= jnp.maximum(MAX_DRIFT, jnp.sqrt(tol) / 25))
+    return (calm >= PATIENCE) & (movement <= jnp.maximum(MAX_DRIFT, jnp.sqrt(tol) / 25))
 
 
-def grows(old: jax.Array, new: jax.Array) -> jax.Array:
-    """Whether a class is on its way back from nothing, which moves it little at first."""
-    return (new > STILL_GROWTH * old + jnp.finfo(old.dtype).eps ** 2).any()
+def movement_of(step: Direction, old: jax.Array, new: jax.Array) -> jax.Array:
+    """The step's own, or 1 if a class is coming back from nothing, which is slow at first."""
+    grows = (new > STILL_GROWTH * old + jnp.finfo(old.dtype).eps ** 2).any()
+    return jnp.where(grows, 1, step.movement)
 
 
 def patches_of(problem: Problem) -> PatchGraph:
@@ -162,7 +164,16 @@ def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     """A state whose next step is zero, so that the value and the gradient are compiled once."""
     value, rest = jnp.full((), jnp.inf, p.dtype), Direction.blank(p, pending=False)
     blanks = jnp.zeros_like(coefficient), jnp.zeros_like(p)
-    return State(p, value, *blanks, rest, jnp.int32(0), jnp.array(False), jnp.int32(-1))
+    return State(
+        p,
+        value,
+        *blanks,
+        rest,
+        jnp.ones((), p.dtype),
+        jnp.int32(0),
+        jnp.array(False),
+        jnp.int32(-1),
+    )
 
 
 def restarted(state: State, p: jax.Array) -> State:
@@ -192,10 +203,14 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         size = jnp.abs(value + extra)
         small = taken.solved & (taken.decrement <= tol * size + noise)
         calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
-        still = (taken.movement <= jnp.sqrt(tol) / 2) | drifts(calm, taken, tol)
-        converged = small & still & ~grows(old.p, p)
+        movement = jnp.where(taken.pending, old.movement, movement_of(taken, old.p, p))
+        # On a stiff problem one short step proves nothing, as its solve may have ended early.
+        recent = jnp.maximum(movement, old.movement * problem.is_stiff)
+        converged = small & ((recent <= jnp.sqrt(tol) / 2) | drifts(calm, movement, tol))
         n_iter = old.n_iter + ~taken.pending
-        state = State(p, value, information, problem.gradient(p), taken, calm, converged, n_iter)
+        state = State(
+            p, value, information, problem.gradient(p), taken, movement, calm, converged, n_iter
+        )
 
         def solve() -> tuple[Direction, jax.Array]:
             size = value + problem.penalty_size(p)

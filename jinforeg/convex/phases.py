@@ -22,6 +22,8 @@ from jinforeg.convex import first_order, minimax, newton
 from jinforeg.convex.newton import Limits, Optimum
 from jinforeg.convex.problem import LEAST_START, NEGLIGIBLE, Problem
 
+# The first cap is the least weight times the precision to this power: 1e4 times in float32.
+FIRST_CAP_POWER = -0.6
 # The spread of the probabilities, in rounding errors, that a capped region may keep.
 RIGID = 16.0
 # A start this near the budget's limit is taken to lie on it.
@@ -107,7 +109,8 @@ def run_phases(
 
 def _first_relaxation(problem: Problem, start: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first cap, and whether the budget is kept at first."""
-    cap = jnp.full_like(problem.coefficient, problem.stiff_weight)
+    first = float(jnp.finfo(start.dtype).eps) ** FIRST_CAP_POWER * problem.least_weight
+    cap = jnp.full_like(problem.coefficient, first)
     labels, binding = problem.labels, jnp.array(True)
     if problem.penalty is not None and labels.budget is not None:
         binding = labels.budget.excess(start) >= -ON_LIMIT

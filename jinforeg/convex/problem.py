@@ -20,8 +20,8 @@ TILT_LIMIT = 50.0
 NEGLIGIBLE = 1e-4
 # No solver brings them back quickly, so a start lifts them to this.
 LEAST_START = 1e-3
-# A stiff weight is the least one times the precision to this power: 1e4 times in float32.
-STIFF_POWER = -0.6
+# Weights that span more than this are stiff. Those of most real data span less.
+STIFF_RANGE = 1e3
 
 
 @pytree
@@ -53,17 +53,17 @@ class Problem:
         return [term for term in (self.labels.likelihood, self.penalty) if term is not None]
 
     @property
-    def stiff_weight(self) -> jax.Array:
-        """The weight above which the rounding of a region's terms can hide the weakest terms."""
+    def least_weight(self) -> jax.Array:
+        """That of the weakest region, or of the likelihood."""
         least = self.coefficient.min(where=self.coefficient > 0, initial=jnp.inf)
-        if self.labels.likelihood is not None:
-            least = jnp.minimum(least, self.labels.likelihood.weight.max())
-        return float(jnp.finfo(least.dtype).eps) ** STIFF_POWER * least
+        if self.labels.likelihood is None:
+            return least
+        return jnp.minimum(least, self.labels.likelihood.weight.max())
 
     @property
     def is_stiff(self) -> jax.Array:
-        """Whether a weight is clearly above `stiff_weight`, where the first phase caps it."""
-        return self.coefficient.max() > 2 * self.stiff_weight
+        """Whether the strongest terms can hide the weakest from an ordinary step."""
+        return self.coefficient.max() > STIFF_RANGE * self.least_weight
 
     def loss(self, p: jax.Array) -> jax.Array:
         return sum((term.value(p) for term in self.terms), jnp.zeros((), p.dtype))
