@@ -50,7 +50,10 @@ class Search(NamedTuple):
 
 
 class Hessian:
-    """The curvature at `p`, on the changes that keep the constraints."""
+    """The curvature at `p`, on the changes that keep the constraints.
+
+    If `exact`, its products are taken `by_differences`.
+    """
 
     def __init__(
         self,
@@ -59,9 +62,9 @@ class Hessian:
         size: jax.Array,
         gradient: jax.Array,
         patches: PatchGraph,
-        stiff: jax.Array,
+        exact: jax.Array,
     ) -> None:
-        self.stiff, self.exact = stiff, in_any_lane(stiff)
+        self.exact = in_any_lane(exact)
         pressed = _pressed(problem, p, gradient)
         labels = dataclasses.replace(problem.labels, free=problem.labels.free & ~pressed)
         problem = dataclasses.replace(problem, labels=labels)

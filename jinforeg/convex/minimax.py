@@ -41,8 +41,8 @@ FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
 POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-4
 # A distance from the maximum counts as at least this many rounding errors of f.
 LEAST_DISTANCE = 30.0
-# Plain products lose an I of fewer rounding errors than this, or a solve of more steps.
-FAINT, USUAL_STEPS = 1e3, 40
+# Plain products lose the slope of an I of fewer rounding errors than this, as on long chains.
+FAINT = 1e3
 # A point may yet move far while its weight falls below this part in a step.
 SETTLED = 0.97
 # The least part of its `dual` that a region keeps in one step, so that it can come back.
@@ -72,7 +72,7 @@ class _Minimax(NamedTuple):
     patch: jax.Array
     noise: jax.Array
     tol: jax.Array
-    stiff: jax.Array  # whether the scales alone make it so
+    stiff: jax.Array
 
     def weighted(self, dual: jax.Array) -> Problem:
         return self.tie_break.reweighted((self.floor + dual) * self.scale)
@@ -101,11 +101,11 @@ class _Minimax(NamedTuple):
             self.scale, dual, violation - jnp.clip(violation, -ignored, ignored), sensitivity
         )
 
-    def is_stiff(self, state: State) -> jax.Array:
+    def exact(self, state: State) -> jax.Array:
         """Whether the next step needs the exact products of `Hessian`."""
         level = (state.dual * self.scale * state.information).sum()
         faint = level < FAINT * jnp.finfo(level.dtype).eps * self.scale.max()
-        return self.stiff | (faint & (state.n_iter > 0)) | (state.n_iter > USUAL_STEPS)
+        return self.stiff | (faint & (state.n_iter > 0))
 
     def step(self, state: State, work: jax.Array) -> tuple[Direction, Trial, jax.Array, jax.Array]:
         """Steps 2 and 3: the direction, the point that it reaches, new weights, the work left."""
@@ -114,9 +114,9 @@ class _Minimax(NamedTuple):
         value = (problem.coefficient * state.information).sum() + problem.loss(state.p)
         extra = problem.penalty_size(state.p)
         hessian = ReweightedHessian(
-            problem, state.p, value + extra, self.patch, model, self.tie_break, self.is_stiff(state)
+            problem, state.p, value + extra, self.patch, model, self.tie_break, self.exact(state)
         )
-        accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.CG_TOLERANCE)
+        accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.cg_tolerance(self.stiff))
         direction, work = newton.newton_direction(hessian, state.direction, work, accuracy)
 
         def merit(size: jax.Array, p: jax.Array, value: jax.Array, information: jax.Array) -> Trial:
@@ -165,7 +165,9 @@ class _Minimax(NamedTuple):
         )
         cap = jnp.clip(old.cap * growth, 1, jnp.where(optimal, POLISH_CAP, MAX_CAP))
         movement = newton.movement_of(step, old.p, trial.p)
-        still = jnp.maximum(movement, old.movement) <= jnp.sqrt(self.tol) / 25
+        # On a stiff problem the steps can shrink so slowly that many short ones add up.
+        short = jnp.sqrt(self.tol) / jnp.where(self.stiff, 250, 25)
+        still = jnp.maximum(movement, old.movement) <= short
         # Under a low cap the steps are short, however far the optimum is.
         still &= old.cap >= MAX_CAP
         still &= (self.weighted(dual).degree >= SETTLED * self.weighted(old.dual).degree).all()

@@ -13,8 +13,6 @@ from jinforeg.convex.problem import Problem
 
 # Solving the Newton system more exactly costs more products than the steps that it saves.
 CG_TOLERANCE = 0.1
-# On a stiff problem, so loose a solve can miss the slow move of a whole cluster.
-STIFF_TOLERANCE = 0.01
 CG_MAX_ITER = 1000
 # One step shrinks no probability by more than exp(-8), so that it can grow back.
 MAX_SHRINK = 8.0
@@ -120,8 +118,13 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
+def cg_tolerance(stiff: jax.Array) -> jax.Array:
+    """On a stiff problem the usual one can miss the slow move of a whole cluster."""
+    return jnp.where(stiff, CG_TOLERANCE**2, CG_TOLERANCE)
+
+
 def newton_direction(
-    hessian: Hessian, last: Direction, work: jax.Array, tolerance: float | jax.Array = CG_TOLERANCE
+    hessian: Hessian, last: Direction, work: jax.Array, tolerance: float | jax.Array
 ) -> tuple[Direction, jax.Array]:
     """The step that minimises the quadratic model of `hessian`, and the `work` that is left.
 
@@ -129,7 +132,6 @@ def newton_direction(
     """
     search = select(last.pending, last.search, Search.blank(hessian.p, True))
     limit = jnp.minimum(search.steps + work, CG_MAX_ITER)
-    tolerance = jnp.where(hessian.stiff, jnp.minimum(tolerance, STIFF_TOLERANCE), tolerance)
     change, found = hessian.solve(-hessian.gradient, tolerance, limit, search)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
     direction = Direction(change, decrement, jnp.abs(hessian.p * change).max(), found)
@@ -183,7 +185,7 @@ def restarted(state: State, p: jax.Array) -> State:
 
 def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Optimum, jax.Array]:
     """Step until the decrement is below `tol` times the objective and `p` has stopped moving."""
-    patches, rounding = patches_of(problem), rounding_noise(problem)
+    patches, rounding, stiff = patches_of(problem), rounding_noise(problem), problem.is_stiff
     tol, eps = limits.tol, jnp.finfo(state.p.dtype).eps
     relax = problem.relax if problem.penalty is None else problem.relax_small_entries
 
@@ -205,7 +207,7 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
         movement = jnp.where(taken.pending, old.movement, movement_of(taken, old.p, p))
         # On a stiff problem one short step proves nothing, as its solve may have ended early.
-        recent = jnp.maximum(movement, old.movement * problem.is_stiff)
+        recent = jnp.maximum(movement, old.movement * stiff)
         converged = small & ((recent <= jnp.sqrt(tol) / 2) | drifts(calm, movement, tol))
         n_iter = old.n_iter + ~taken.pending
         state = State(
@@ -214,8 +216,8 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
 
         def solve() -> tuple[Direction, jax.Array]:
             size = value + problem.penalty_size(p)
-            hessian = Hessian(problem, p, size, state.gradient, patches, problem.is_stiff)
-            return newton_direction(hessian, taken, work)
+            hessian = Hessian(problem, p, size, state.gradient, patches, stiff)
+            return newton_direction(hessian, taken, work, cg_tolerance(stiff))
 
         following, work = lax.cond(
             unfinished(state), solve, lambda: (Direction.blank(p, pending=True), work)

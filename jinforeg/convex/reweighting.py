@@ -56,14 +56,14 @@ class ReweightedHessian(Hessian):
         patch: jax.Array,
         model: DualModel,
         tie_break: Problem,
-        stiff: jax.Array,
+        exact: jax.Array,
     ) -> None:
         shifted = model.scale * (model.dual + model.weight_change(model.violation))
         at_new_weights = problem.reweighted(shifted)
         patches = join_patches(problem.cover, problem.coefficient, patch)
         self.means = problem.exact_means(p)
         gradient = at_new_weights.information_gradient(p, self.means) + problem.loss_gradient(p)
-        super().__init__(problem, p, size, gradient, patches, stiff)
+        super().__init__(problem, p, size, gradient, patches, exact)
         # Where the weighted terms are flat the tie-break decides, but rounding would absorb it in
         # their sums. So it is added once they have cancelled.
         self.gradient += self.as_residual(tie_break.information_gradient(p, self.means))
