@@ -85,7 +85,7 @@ class Problem:
         cover, means = self.cover, self.exact_means(p) if means is None else means
         c = jnp.broadcast_to(self.coefficient[:, None, None], means[:, :1].shape)
         return cover.holders.sum_terms(
-            lambda region, p: region[:, 2] * log_over_mean(p, region),
+            lambda region, p: region[:, 2] * (log_ratio(p, region[:, 0]) - region[:, 1]),
             cover.holder_weight,
             jnp.hstack([means, c]),
             p,
@@ -188,11 +188,6 @@ class Problem:
 
     def loss_gradient(self, p: jax.Array) -> jax.Array | float:
         return sum((term.gradient(p) for term in self.terms), 0.0)
-
-
-def log_over_mean(p: jax.Array, means: jax.Array) -> jax.Array:
-    """`log(p / q)`, for rows of `Problem.exact_means`."""
-    return log_ratio(p, means[:, 0]) - means[:, 1]
 
 
 def tangent_gap(p: jax.Array, gradient: jax.Array, free: jax.Array) -> jax.Array:

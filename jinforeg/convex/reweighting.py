@@ -9,7 +9,6 @@ centred so that the weights keep their sum. A step `dp` changes the weights by
 where `H` and `gradient` are those of the weighted sum at the present weights.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 
 from jinforeg.convex.coarse import join_patches
 from jinforeg.convex.hessian import Hessian
-from jinforeg.convex.problem import Problem, log_over_mean
+from jinforeg.convex.problem import Problem
 from jinforeg.numerics import ratio
 
 
@@ -61,32 +60,39 @@ class ReweightedHessian(Hessian):
         shifted = model.scale * (model.dual + model.weight_change(model.violation))
         at_new_weights = problem.reweighted(shifted)
         patches = join_patches(problem.cover, problem.coefficient, patch)
-        self.means = problem.exact_means(p)
-        gradient = at_new_weights.information_gradient(p, self.means) + problem.loss_gradient(p)
+        means = problem.exact_means(p)
+        gradient = at_new_weights.information_gradient(p, means) + problem.loss_gradient(p)
         super().__init__(problem, p, size, gradient, patches, exact)
         # Where the weighted terms are flat the tie-break decides, but rounding would absorb it in
         # their sums. So it is added once they have cancelled.
-        self.gradient += self.as_residual(tie_break.information_gradient(p, self.means))
+        self.gradient += self.as_residual(tie_break.information_gradient(p, means))
         # At low-weight points the labels' gradient dwarfs the curvature. Damping keeps p positive.
         self.damping += jnp.maximum(self.gradient - problem.degree, 0)
         self.model, self.log_p, self.log_q = model, jnp.log(p), jnp.log(self.q)
+        self.means = jnp.hstack([means, self.log_q[:, None]])
         self.paired = p.shape[1] == 2
 
     def rises(self, change: jax.Array) -> jax.Array:
         """The change of `f`, for a relative change of `p`."""
         cover = self.problem.cover
         slopes = cover.members.sum_terms(
-            lambda point, means: point[:, 1] * log_over_mean(point[:, 0], means),
+            lambda point, region: point[:, 2] * _slope(point, region),
             cover.weight,
-            jnp.stack([self.p, self.p * change], axis=1),
+            jnp.stack([self.p, self.log_p, self.p * change], axis=1),
             self.means,
         )
         return self.model.scale * slopes.sum(axis=1)
 
     def by_differences(self, change: jax.Array) -> jax.Array:
+        cover = self.problem.cover
         weight_change = self.model.scale * self.model.weight_change(self.rises(change))
-        pull = dataclasses.replace(self.problem, coefficient=weight_change)
-        return super().by_differences(change) + pull.information_gradient(self.p, self.means)
+        weight_change = jnp.broadcast_to(weight_change[:, None, None], self.means[:, :1].shape)
+        return super().by_differences(change) + cover.holders.sum_terms(
+            lambda region, point: region[:, 3] * _slope(point, region),
+            cover.holder_weight,
+            jnp.hstack([self.means, weight_change]),
+            jnp.stack([self.p, self.log_p], axis=1),
+        )
 
     def by_sums(self, change: jax.Array) -> jax.Array:
         cover, model, absolute = self.problem.cover, self.model, self.p * change
@@ -107,3 +113,14 @@ class ReweightedHessian(Hessian):
         return self.problem.centred(
             self.p, self.problem.degree * change + self.log_p * both[:, -1:] - sums
         )
+
+
+def _slope(point: jax.Array, region: jax.Array) -> jax.Array:
+    """`log(p / q)` from rows of `(p, log p)` and of `(q, its relative error, log q)`.
+
+    It keeps two thirds of the digits however close they are, and takes no logarithm.
+    """
+    p, q = point[:, 0], region[:, 0]
+    near = 2 * (p - q) / (p + q)
+    close = jnp.abs(near) < float(jnp.finfo(p.dtype).eps) ** (1 / 3)
+    return jnp.where(close, near, point[:, 1] - region[:, 2]) - region[:, 1]
