@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jinforeg.convex.coarse import PatchGraph, find_patches, join_patches
 from jinforeg.convex.hessian import Hessian, Search
@@ -13,6 +14,8 @@ from jinforeg.convex.problem import Problem
 
 # Solving the Newton system more exactly costs more products than the steps that it saves.
 CG_TOLERANCE = 0.1
+# Once the minimax weights look optimal, an exact solve exposes errors in regions of low weight.
+POLISH_TOLERANCE = 3e-4
 CG_MAX_ITER = 1000
 # One step shrinks no probability by more than exp(-8), so that it can grow back.
 MAX_SHRINK = 8.0
@@ -118,9 +121,10 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
-def cg_tolerance(stiff: jax.Array) -> jax.Array:
-    """On a stiff problem the usual one can miss the slow move of a whole cluster."""
-    return jnp.where(stiff, CG_TOLERANCE**2, CG_TOLERANCE)
+def cg_tolerance(stiff: jax.Array, polish: ArrayLike = False) -> jax.Array:
+    """A stiff problem takes twice the digits, or a solve can miss the move of a whole cluster."""
+    usual = jnp.where(polish, POLISH_TOLERANCE, CG_TOLERANCE)
+    return jnp.where(stiff, usual**2, usual)
 
 
 def newton_direction(
@@ -164,18 +168,9 @@ def line_search(
 
 def first_state(p: jax.Array, coefficient: jax.Array) -> State:
     """A state whose next step is zero, so that the value and the gradient are compiled once."""
-    value, rest = jnp.full((), jnp.inf, p.dtype), Direction.blank(p, pending=False)
+    far, rest = jnp.full((), jnp.inf, p.dtype), Direction.blank(p, pending=False)
     blanks = jnp.zeros_like(coefficient), jnp.zeros_like(p)
-    return State(
-        p,
-        value,
-        *blanks,
-        rest,
-        jnp.ones((), p.dtype),
-        jnp.int32(0),
-        jnp.array(False),
-        jnp.int32(-1),
-    )
+    return State(p, far, *blanks, rest, far, jnp.int32(0), jnp.array(False), jnp.int32(-1))
 
 
 def restarted(state: State, p: jax.Array) -> State:
@@ -205,9 +200,9 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         size = jnp.abs(value + extra)
         small = taken.solved & (taken.decrement <= tol * size + noise)
         calm = jnp.where(taken.pending, old.calm, jnp.where(small, old.calm + 1, 0))
-        movement = jnp.where(taken.pending, old.movement, movement_of(taken, old.p, p))
+        movement = jnp.where(taken.solved, movement_of(taken, old.p, p), old.movement)
         # On a stiff problem one short step proves nothing, as its solve may have ended early.
-        recent = jnp.maximum(movement, old.movement * stiff)
+        recent = jnp.where(stiff, jnp.maximum(movement, old.movement), movement)
         converged = small & ((recent <= jnp.sqrt(tol) / 2) | drifts(calm, movement, tol))
         n_iter = old.n_iter + ~taken.pending
         state = State(

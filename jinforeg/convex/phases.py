@@ -26,6 +26,8 @@ from jinforeg.convex.problem import LEAST_START, NEGLIGIBLE, Problem
 FIRST_CAP_POWER = -0.6
 # The spread of the probabilities, in rounding errors, that a capped region may keep.
 RIGID = 16.0
+# A class much rarer than this counts ever less in that spread.
+VANISHING = 1e-6
 # A start this near the budget's limit is taken to lie on it.
 ON_LIMIT = 1e-3
 
@@ -146,4 +148,4 @@ def _revised(problem: Problem, old: Relaxation, found: Optimum) -> tuple[Relaxat
 
 def _squared_gap(p: jax.Array, q: jax.Array) -> jax.Array:
     """About twice the divergence, except that a class which is vanishing hardly counts."""
-    return ((p - q) ** 2 / (q + NEGLIGIBLE)).sum(axis=-1)
+    return ((p - q) ** 2 / (q + VANISHING)).sum(axis=-1)

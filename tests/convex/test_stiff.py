@@ -34,6 +34,7 @@ def test_float32_converges_to_the_float64_answer(criterion, constraint):
 @pytest.mark.parametrize(
     ("criterion", "constraint", "seed"),
     [("average", "expected", seed) for seed in (194, 550, 730, 769)]
+    + [("average", "fixed", 1479), ("average", "likelihood", 10167)]
     + [("minimax", "likelihood", seed) for seed in (26, 30, 54, 174, 330, 509)]
     + [("minimax", "fixed", 648), ("minimax", "expected", 437), ("minimax", "expected", 626)],
 )
@@ -48,9 +49,11 @@ def test_minimax_waits_for_the_weights_of_regions_just_below_the_maximum(constra
     assert_float32_finds_the_optimum(chain(seed), "minimax", constraint, tol=1e-7)
 
 
-@pytest.mark.parametrize("seed", [243, 360])
-def test_a_wide_cluster_that_hangs_by_a_few_links_on_narrow_ones(seed):
-    assert_float32_finds_the_optimum(plane(seed), "average", "expected")
+@pytest.mark.parametrize(
+    ("criterion", "constraint", "seed"), [("average", "expected", 360), ("minimax", "fixed", 10232)]
+)
+def test_a_wide_cluster_that_hangs_by_a_few_links_on_narrow_ones(criterion, constraint, seed):
+    assert_float32_finds_the_optimum(plane(seed), criterion, constraint)
 
 
 @pytest.mark.parametrize("miss", [1e-9, 1e-5, 0.3, 0.9])
