@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--criteria", nargs="+", choices=CRITERIA, default=CRITERIA)
-    parser.add_argument("--seeds", nargs=2, type=int, default=[20_000, 20_400])
+    parser.add_argument("--seeds", nargs=2, type=int, default=[20_000, 20_300])
     arguments = parser.parse_args()
     seeds = range(*arguments.seeds)
     rows = {

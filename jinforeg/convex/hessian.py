@@ -30,6 +30,8 @@ from jinforeg.numerics import floored, group_sums, in_any_lane, normalised, rati
 COARSE_MIN_PROBABILITY = 1e-4
 # The largest entry of a residual falls less evenly than its norm, and is allowed this much more.
 ENTRY_SLACK = 3.0
+# Rounding may bar the further digits of a stiff solve, so it tries for only this long.
+STIFF_STEPS = 300
 
 
 class Search(NamedTuple):
@@ -39,7 +41,7 @@ class Search(NamedTuple):
     residual: jax.Array
     direction: jax.Array
     size: jax.Array  # the residual's squared norm under the preconditioner
-    goal: jax.Array  # for that, and for the preconditioned residual's largest entry
+    first: jax.Array  # that at the start, and the preconditioned residual's largest entry there
     steps: jax.Array
     going: jax.Array
 
@@ -159,9 +161,17 @@ class Hessian:
         )
 
     def solve(
-        self, right: jax.Array, tolerance: ArrayLike, max_iter: ArrayLike, search: Search
+        self,
+        right: jax.Array,
+        tolerance: ArrayLike,
+        max_iter: ArrayLike,
+        search: Search,
+        stiff: ArrayLike = False,
     ) -> tuple[jax.Array, Search]:
-        """Go on with a `search` for the change `e` with `H e = right`, to a relative residual."""
+        """Go on with a `search` for the change `e` with `H e = right`, to a relative residual.
+
+        If `stiff`, it tries for twice the digits, or it could miss the move of a whole cluster.
+        """
         right = self.as_residual(right)
         scale = jnp.sqrt(self.p / self.metric) * jnp.abs(right)
         scale = jnp.where(scale.max() > 0, scale.max(), 1)
@@ -172,11 +182,9 @@ class Hessian:
             size = self.inner(old.residual, preconditioned)
             # The norm alone would overlook points that weigh little, however wrong they are.
             errors = jnp.stack([size, jnp.abs(self.p * preconditioned).max()])
-            goal = jnp.where(
-                old.steps == 0,
-                jnp.stack([tolerance**2, tolerance * ENTRY_SLACK]) * errors,
-                old.goal,
-            )
+            first = jnp.where(old.steps == 0, errors, old.first)
+            part = tolerance * jnp.where(stiff & (old.steps < STIFF_STEPS), tolerance, 1)
+            goal = jnp.stack([part**2, part * ENTRY_SLACK]) * first
             direction = preconditioned + size / old.size * old.direction
             image = self.times(direction)
             curvature = self.inner(direction, image)
@@ -188,7 +196,7 @@ class Hessian:
             # Projecting again at every iteration keeps float32 from stalling.
             residual = self.as_residual(old.residual - length * image)
             solution, going = old.solution + length * direction, positive & (errors > goal).any()
-            return Search(solution, residual, direction, size, goal, old.steps + 1, going)
+            return Search(solution, residual, direction, size, first, old.steps + 1, going)
 
         residual = jnp.where(search.steps == 0, right / scale, search.residual)
         search = lax.while_loop(

@@ -37,8 +37,8 @@ from jinforeg.numerics import normalised
 TIE_BREAK = 3e-4
 # A higher cap saves steps, but takes more products in each and overshoots while weights are wrong.
 FIRST_CAP, CAP_GROWTH, MAX_CAP = 8.0, 1.5, 300.0
-# Once the weights look optimal, a high cap exposes errors in low-weight regions.
-POLISH_GROWTH, POLISH_CAP = 10.0, 1e4
+# Once the weights look optimal, a high cap and exact solves expose errors in low-weight regions.
+POLISH_GROWTH, POLISH_CAP, POLISH_TOLERANCE = 10.0, 1e4, 3e-4
 # A distance from the maximum counts as at least this many rounding errors of f.
 LEAST_DISTANCE = 30.0
 # Plain products lose the slope of an I of fewer rounding errors than this, as on long chains.
@@ -116,8 +116,10 @@ class _Minimax(NamedTuple):
         hessian = ReweightedHessian(
             problem, state.p, value + extra, self.patch, model, self.tie_break, self.exact(state)
         )
-        accuracy = newton.cg_tolerance(self.stiff, polish=state.n_optimal > 0)
-        direction, work = newton.newton_direction(hessian, state.direction, work, accuracy)
+        accuracy = jnp.where(state.n_optimal > 0, POLISH_TOLERANCE, newton.CG_TOLERANCE)
+        direction, work = newton.newton_direction(
+            hessian, state.direction, work, accuracy, self.stiff
+        )
 
         def merit(size: jax.Array, p: jax.Array, value: jax.Array, information: jax.Array) -> Trial:
             rise = self.scale * (information - state.information)

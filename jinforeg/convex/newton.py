@@ -14,8 +14,6 @@ from jinforeg.convex.problem import Problem
 
 # Solving the Newton system more exactly costs more products than the steps that it saves.
 CG_TOLERANCE = 0.1
-# Once the minimax weights look optimal, an exact solve exposes errors in regions of low weight.
-POLISH_TOLERANCE = 3e-4
 CG_MAX_ITER = 1000
 # One step shrinks no probability by more than exp(-8), so that it can grow back.
 MAX_SHRINK = 8.0
@@ -121,14 +119,12 @@ def rounding_noise(problem: Problem) -> jax.Array:
     return problem.degree.sum(where=movable) * (2 * jnp.finfo(problem.degree.dtype).eps) ** 2
 
 
-def cg_tolerance(stiff: jax.Array, polish: ArrayLike = False) -> jax.Array:
-    """A stiff problem takes twice the digits, or a solve can miss the move of a whole cluster."""
-    usual = jnp.where(polish, POLISH_TOLERANCE, CG_TOLERANCE)
-    return jnp.where(stiff, usual**2, usual)
-
-
 def newton_direction(
-    hessian: Hessian, last: Direction, work: jax.Array, tolerance: float | jax.Array
+    hessian: Hessian,
+    last: Direction,
+    work: jax.Array,
+    tolerance: ArrayLike,
+    stiff: ArrayLike = False,
 ) -> tuple[Direction, jax.Array]:
     """The step that minimises the quadratic model of `hessian`, and the `work` that is left.
 
@@ -136,7 +132,7 @@ def newton_direction(
     """
     search = select(last.pending, last.search, Search.blank(hessian.p, True))
     limit = jnp.minimum(search.steps + work, CG_MAX_ITER)
-    change, found = hessian.solve(-hessian.gradient, tolerance, limit, search)
+    change, found = hessian.solve(-hessian.gradient, tolerance, limit, search, stiff)
     decrement = jnp.abs(hessian.inner(hessian.gradient, change)) / 2
     direction = Direction(change, decrement, jnp.abs(hessian.p * change).max(), found)
     return direction, work - (found.steps - search.steps) - STEP_WORK
@@ -212,7 +208,7 @@ def minimise(problem: Problem, state: State, limits: Limits) -> tuple[State, Opt
         def solve() -> tuple[Direction, jax.Array]:
             size = value + problem.penalty_size(p)
             hessian = Hessian(problem, p, size, state.gradient, patches, stiff)
-            return newton_direction(hessian, taken, work, cg_tolerance(stiff))
+            return newton_direction(hessian, taken, work, CG_TOLERANCE, stiff)
 
         following, work = lax.cond(
             unfinished(state), solve, lambda: (Direction.blank(p, pending=True), work)
