@@ -1,11 +1,13 @@
 """Covers whose density spans orders of magnitude: float32 against float64."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from experiments.benchmarks.stiff import CONSTRAINTS, CRITERIA, Case, N, chain, line, plane
 from jinforeg.convex.constraints import Likelihood
+from jinforeg.numerics import in_any_lane
 
 FORMS = [(criterion, constraint) for criterion in CRITERIA for constraint in CONSTRAINTS]
 
@@ -61,3 +63,9 @@ def test_the_likelihood_keeps_its_digits_near_a_chance_of_one(miss):
     likelihood = Likelihood(jnp.array([[1.0, 0.0]]), jnp.array([0]), jnp.array([1.0]))
     found = likelihood.value(jnp.array([[1 - miss, miss]]))
     np.testing.assert_allclose(found, -np.log1p(-miss), rtol=1e-6)
+
+
+def test_one_stiff_lane_sends_all_down_the_exact_branch():
+    nested = jax.vmap(jax.vmap(in_any_lane))
+    assert nested(jnp.array([[False, False], [False, True]])).all()
+    assert not nested(jnp.zeros((2, 2), bool)).any()
