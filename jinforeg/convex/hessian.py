@@ -143,7 +143,7 @@ class Hessian:
         return self.problem.degree * change - cover.point_sums(self.region_curvature * means)
 
     def by_differences(self, change: jax.Array) -> jax.Array:
-        """The same at twice the cost, but exactly zero where a stiff cluster moves as one."""
+        """The same, several times slower, but exactly zero where a stiff cluster moves as one."""
         cover = self.problem.cover
         mean = cover.region_means(self.p * change) / self.q
         error = cover.members.sum_terms(
